@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# The editable install links each file, so a new file, which touches its folder, needs a new one.
+FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache__)
+
+.PHONY: install demo test lint bench check-install lock
+
+install: .venv/.project
+
+demo: install
+	$(BIN)/unshard run --name numbers
+	$(BIN)/python examples/generate.py
+
+test: install .venv-4.57/.installed
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(BENCH)
+
+check-install: install
+	tests/check_install.sh $(PYTHON)
+
+# Each build of torch pins its own GPU libraries, so the lock leaves those out.
+lock: install
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+		--no-annotate pyproject.toml --output-file requirements.lock
+	sed -i.bak -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.bak
+
+# pip chooses the build of torch, so that its settings can offer one for the CPU. uv does the rest.
+.venv/.dependencies: requirements.lock
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock uv torch
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps -r requirements.lock
+	touch $@
+
+.venv/.project: .venv/.dependencies pyproject.toml $(FOLDERS)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --reinstall \
+		--config-settings editable_mode=strict --editable .
+	touch $@
+
+# Transformers 4.57, laid over the main environment for the tests that load folders with it.
+.venv-4.57/.installed: tests/transformers-4.57.lock | .venv/.dependencies
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target .venv-4.57 -r $<
+	touch $@

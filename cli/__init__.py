@@ -1,0 +1,1 @@
+"""Arguments in, progress and messages out. Heavy imports wait until a command needs them."""

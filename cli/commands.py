@@ -1,0 +1,196 @@
+"""The commands."""
+
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import unshard
+from unshard.cli import arguments as take
+from unshard.cli.arguments import given_options
+from unshard.errors import UsageError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"unshard {unshard.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Convert NeMo, Megatron and T5X checkpoints to Transformers, and prove the result."""
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    source: Annotated[
+        str | None,
+        Argument(
+            metavar="[SOURCE]", help=take.SOURCE_HELP, show_default="every model in params.yaml"
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="In the registry.", show_default="the source's name")
+    ] = None,
+    out: Annotated[
+        str | None, Option(help="The output folder.", show_default="under models/")
+    ] = None,
+    tokenizer: take.Tokenizer = None,
+    no_tokenizer: take.NoTokenizer = False,
+    no_parity: take.NoParity = False,
+    dtype: take.Dtype = None,
+    encoder_only: take.EncoderOnly = False,
+    max_shard_size: take.MaxShardSize = None,
+    device: take.Device = None,
+    overwrite: take.Overwrite = False,
+    set: take.Set = None,
+    expect: take.Expect = None,
+) -> None:
+    """Convert, prove and register in MLflow, as a Prefect flow."""
+    from unshard.cli import running
+
+    raise typer.Exit(running.run(source, name, out, given_options(context)))
+
+
+@app.command()
+def convert(
+    context: typer.Context,
+    source: take.Source,
+    out: Annotated[str, Argument(metavar="OUT", help="The Transformers folder to create.")],
+    tokenizer: take.Tokenizer = None,
+    no_tokenizer: take.NoTokenizer = False,
+    no_parity: take.NoParity = False,
+    dtype: take.Dtype = None,
+    encoder_only: take.EncoderOnly = False,
+    max_shard_size: take.MaxShardSize = None,
+    device: take.Device = None,
+    overwrite: take.Overwrite = False,
+    set: take.Set = None,
+    expect: take.Expect = None,
+    given_config: Annotated[str | None, Option(hidden=True)] = None,
+    given_sizes: Annotated[list[str] | None, Option("--given-size", hidden=True)] = None,
+    fallback_tokenizer: Annotated[str | None, Option(hidden=True)] = None,
+    tokenizer_optional: Annotated[bool, Option(hidden=True)] = False,
+) -> None:
+    """Convert and prove, without Prefect and MLflow."""
+    from unshard.cli import display
+
+    options = _with_params(context)
+    with display.showing_progress():
+        result = unshard.convert(source, out, **options)
+    display.show_result(result, source)
+
+
+@app.command()
+def inspect(
+    context: typer.Context,
+    source: take.Source,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    tokenizer: take.Tokenizer = None,
+    no_tokenizer: take.NoTokenizer = False,
+    dtype: take.Dtype = None,
+    encoder_only: take.EncoderOnly = False,
+    set: take.Set = None,
+) -> None:
+    """Show what a checkpoint is and what it would become. Reads no weights."""
+    from unshard.cli import display
+
+    found = unshard.inspect(source, **given_options(context))
+    if as_json:
+        typer.echo(json.dumps(vars(found), indent=2))
+    else:
+        display.show_inspection(found)
+
+
+@app.command()
+def verify(
+    context: typer.Context,
+    source: take.Source,
+    out: Annotated[
+        str, Argument(metavar="OUT", help="Any Transformers folder. It is not changed.")
+    ],
+    tokenizer: take.Tokenizer = None,
+    no_tokenizer: take.NoTokenizer = False,
+    dtype: Annotated[str | None, Option(hidden=True)] = None,  # the folder's files tell it
+    encoder_only: take.EncoderOnly = False,
+    device: take.Device = None,
+    set: take.Set = None,
+    expect: take.Expect = None,
+) -> None:
+    """Prove that a Transformers folder computes what a checkpoint computes."""
+    from unshard.cli import display
+
+    options = _with_params(context)
+    with display.showing_progress():
+        verdict = unshard.verify(source, out, **options)
+    display.show_verdict(verdict)
+
+
+class Stage(StrEnum):
+    BUILD = "build"
+    PARITY = "parity"
+    REGISTER = "register"
+
+
+# dvc.yaml appends the model's options, only so that DVC sees when they change.
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def step(
+    stage: Stage,
+    model: Annotated[
+        str | None, Option(help="A model in params.yaml.", show_default="the DVC stage's")
+    ] = None,
+) -> None:
+    """Run one DVC stage of one model in params.yaml."""
+    from unshard.cli import running
+
+    name = model or os.environ.get("DVC_STAGE", "").partition("@")[2]
+    if not name:
+        raise UsageError("Outside a DVC stage, name the model with --model.")
+    running.run_stage(stage, name)
+
+
+@app.command()
+def init(
+    source: Annotated[
+        str | None, Argument(metavar="[SOURCE]", help="A first checkpoint to list in params.yaml.")
+    ] = None,
+    name: Annotated[str | None, Option(help="Its name.", show_default="the source's name")] = None,
+) -> None:
+    """Write params.yaml, dvc.yaml and prefect.yaml here, and set DVC up."""
+    from unshard.cli import project
+
+    project.set_up(Path.cwd(), source, name)
+
+
+@app.command()
+def serve() -> None:
+    """Watch the runs in params.yaml on a schedule, and listen for events."""
+    from unshard.cli import running
+
+    running.serve()
+
+
+@app.command()
+def ui() -> None:
+    """Serve the MLflow and Prefect pages on this machine."""
+    from unshard.cli import running
+
+    running.show_pages()
+
+
+def _with_params(context: typer.Context) -> dict[str, Any]:
+    from unshard.pipeline.params import Params
+
+    return vars(Params().options(given_options(context)))

@@ -1,0 +1,149 @@
+"""Progress on stderr, and results on stdout."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import typer
+
+from unshard.cli.failures import printable
+from unshard.parity.verdict import PROOFS, Verdict
+from unshard.pipeline import progress
+
+if TYPE_CHECKING:
+    from unshard.pipeline.api import Inspection
+    from unshard.pipeline.conversion import Result
+    from unshard.pipeline.record import Description
+    from unshard.registry.store import Version
+
+Rows = list[tuple[str, str]]
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    with progress.listening(_ProgressLines()) if not sys.stderr.isatty() else _progress_bars():
+        yield
+
+
+class _ProgressLines:
+    """For logs: a line when a step starts, and one for each quarter of it."""
+
+    def __init__(self) -> None:
+        self._last = ("", 0)
+
+    def __call__(self, step: str, done: float) -> None:
+        quarter = (step, int(done * 4))
+        if quarter != self._last and done < 1:
+            print(f"{step}: {done:.0%}" if quarter[1] else step, file=sys.stderr, flush=True)
+        self._last = quarter
+
+
+@contextmanager
+def _progress_bars() -> Iterator[None]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.SpinnerColumn(finished_text="[green]✓"),
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as display:
+        running: dict[str, bars.TaskID] = {}
+
+        def update(step: str, done: float) -> None:
+            if step not in running:
+                running[step] = display.add_task(step, total=None)
+            if done:
+                display.update(
+                    running.pop(step) if done == 1 else running[step], completed=done, total=1
+                )
+
+        with progress.listening(update):
+            yield
+
+
+def show_result(result: "Result", source: str, version: "Version | None" = None) -> None:
+    rows = _about(result.record) + _parity(result.verdict)
+    rows.append(("Folder", result.out + (" (already there)" if result.reused else "")))
+    rows.append(("Report", f"{result.out}/conversion/report.html"))
+    if version:
+        marks = [f"alias {version.alias}"] * bool(version.alias) + ["already there"] * (
+            not version.is_new
+        )
+        rows.append(("Registered", version.uri + (f" ({', '.join(marks)})" if marks else "")))
+    rows += [("Note", note) for note in result.record.notes]
+    if result.verdict.proof == "none":
+        rows.append(("Next", shlex.join(["unshard", "verify", source, result.out])))
+    elif version:
+        rows.append(
+            ("Next", f"mlflow.pyfunc.load_model({version.uri!r}), or browse with `unshard ui`")
+        )
+    else:
+        rows.append(
+            ("Next", f"transformers.{result.record.architecture}.from_pretrained({result.out!r})")
+        )
+    _print(rows)
+
+
+def show_verdict(verdict: Verdict) -> None:
+    _print(_parity(verdict) + [("Note", note) for note in verdict.notes])
+
+
+def show_inspection(found: "Inspection") -> None:
+    rows = _about(found) + [("Note", note) for note in found.notes]
+    _print(rows)
+    print()
+    values = {key: json.dumps(value) for key, value in found.config.items()}
+    _print([(key, f"{value:<12}  {found.origins[key]}") for key, value in values.items()])
+
+
+def _about(about: "Description") -> Rows:
+    size = (
+        f"{about.weight_bytes / 1e9:,.1f} GB"
+        if about.weight_bytes >= 1e9
+        else f"{about.weight_bytes / 1e6:,.1f} MB"
+    )
+    rows = [
+        ("Source", about.source_format + ("" if about.step is None else f", step {about.step}")),
+        (
+            "Model",
+            f"{about.architecture}, {about.parameters:,} parameters in {about.dtype}, {size}",
+        ),
+    ]
+    if about.unknown_settings:
+        rows.append(
+            ("Ignored", "settings that unshard does not know: " + ", ".join(about.unknown_settings))
+        )
+    return rows
+
+
+def _parity(verdict: Verdict) -> Rows:
+    if verdict.proof == "none":
+        return [("Parity", "not checked, so this model is unproven")]
+    checks = f"{len(verdict.checks)} checks on {verdict.device}"
+    rows = [
+        ("Parity", f"passed: it {PROOFS[verdict.proof]}"),
+        (
+            "Largest error",
+            f"{verdict.largest_error:.1e} (relative), in {checks}",
+        ),
+    ]
+    if loss := verdict.rounding_loss:
+        cost = f"moves the output by {loss['relative_error']:.1e}"
+        if "mean_kl" in loss:
+            cost += f"; top-1 agreement {loss['top1_agreement']:.1%}, mean KL {loss['mean_kl']:.1e}"
+        rows.append(("Rounding", cost))
+    return rows
+
+
+def _print(rows: Rows) -> None:
+    """Plain lines that never wrap, so that paths can be copied and searched for."""
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        typer.echo(f"{typer.style(label.ljust(width), bold=True)}  {printable(text)}")

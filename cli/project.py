@@ -1,0 +1,94 @@
+"""`unshard init`: a folder set up for DVC and Prefect. Files that exist are left as they are."""
+
+import subprocess
+import sys
+import textwrap
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from unshard.containers.place import is_remote, local_path, open_place
+from unshard.errors import Refusal
+from unshard.pipeline.params import FILE, Params
+from unshard.registry.address import as_name, require_name
+from unshard.sources.steps import run_name
+
+_DVC_SETTINGS = {
+    "core.analytics": "false",
+    "core.check_update": "false",
+    "cache.type": "hardlink,copy",  # with reflink first, DVC makes full copies on ext4
+}
+_IGNORED = ("/.unshard/", "/mlflow.db*", "/mlruns/", "/models/")
+
+
+def set_up(folder: Path, source: str | None, name: str | None) -> None:
+    entry = _entry(folder, source, name) if source else ""
+    for file in (FILE, "dvc.yaml", "prefect.yaml"):
+        text = (files("unshard.cli") / "templates" / file).read_text()
+        if (folder / file).exists():
+            print(f"Kept    {file}, which was already there")
+        else:
+            (folder / file).write_text(
+                text.replace("models: {}\n", f"models:\n{entry}") if entry else text, "utf-8"
+            )
+            print(f"Wrote   {file}")
+
+    has_git = any((parent / ".git").exists() for parent in (folder, *folder.parents))
+    if not any((parent / ".dvc").is_dir() for parent in (folder, *folder.parents)):
+        place = [] if (folder / ".git").exists() else ["--subdir" if has_git else "--no-scm"]
+        _dvc(folder, "init", *place)
+        for key, value in _DVC_SETTINGS.items():
+            _dvc(folder, "config", key, value)
+        print("Set up  DVC")
+    if has_git:
+        _ignore(folder / ".gitignore")
+
+    models = Params(folder).models.values()
+    for model in models:
+        _track(folder, model.source)
+    print(
+        "Next    dvc repro"
+        if models
+        else f"Next    list a model in {FILE}, then `unshard init` again to version its checkpoint"
+    )
+
+
+def _entry(folder: Path, source: str, name: str | None) -> str:
+    place = open_place(source)
+    if not place.exists():
+        raise Refusal(f"{source} does not exist.")
+    name = name or as_name(run_name(place))
+    require_name(name)
+    if not is_remote(source):
+        path = local_path(source)
+        source = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+    entry = textwrap.indent(yaml.safe_dump({name: {"source": source}}, allow_unicode=True), "  ")
+    if (folder / FILE).exists() and name not in Params(folder).models:
+        print(f"Add this under `models:` in {FILE}:\n{entry}", file=sys.stderr)
+    return entry
+
+
+def _track(folder: Path, source: str) -> None:
+    """Versions a checkpoint that lies in the project. One elsewhere is only a dependency."""
+    path = Path(source)
+    if is_remote(source) or not path.exists() or not path.resolve().is_relative_to(folder):
+        return
+    if not any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents) if part.name):
+        _dvc(folder, "add", "--", str(path))
+        print(f"Tracked {path.relative_to(folder)} with DVC")
+
+
+def _ignore(file: Path) -> None:
+    present = file.read_bytes() if file.exists() else b""
+    missing = [line.encode() for line in _IGNORED if line.encode() not in present.split()]
+    if missing:
+        separator = b"\n" if present and not present.endswith(b"\n") else b""
+        file.write_bytes(present + separator + b"\n".join(missing) + b"\n")
+
+
+def _dvc(folder: Path, *arguments: str) -> None:
+    command = [sys.executable, "-P", "-m", "dvc", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise ChildProcessError(f"`dvc {arguments[0]}` failed: {done.stderr.strip()}")

@@ -1,0 +1,122 @@
+"""The commands that need Prefect or MLflow."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from unshard.cli import display
+from unshard.cli.failures import explain, printable
+from unshard.containers.place import open_place
+from unshard.errors import Refusal, UsageError
+from unshard.flows import children
+from unshard.flows.server import prefect_api
+from unshard.pipeline import progress
+from unshard.pipeline.params import FILE, Model, Params
+from unshard.registry.address import require_name, tracking_uri
+
+MLFLOW_PORT = 5000
+
+
+def run(source: str | None, name: str | None, out: str | None, flags: dict[str, Any]) -> int:
+    params = Params()
+    models = [Model(name or "", source, {})] if source else _listed(params, name)
+    if out and len(models) > 1:
+        raise UsageError("--out is for one model. Give a SOURCE, or choose one with --name.")
+    # Whatever can be told at once should not wait for a server.
+    models = [replace(model, options=params.layered(model.options, flags)) for model in models]
+    for model in models:
+        params.options(model.options)
+        if model.name:
+            require_name(model.name)
+    if source and not open_place(source).exists():
+        raise Refusal(f"{source} does not exist.")
+
+    # The outcome is told once, below. Prefect's own page keeps its log.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with ExitStack() as stack, display.showing_progress():
+        with progress.step("starting Prefect"):
+            stack.enter_context(prefect_api())
+        from unshard.flows.batch import convert_each
+
+        outcomes = list(convert_each(models, params, out))
+    codes = [0]
+    for model, outcome in outcomes:
+        if isinstance(outcome, Exception):
+            codes.append(explain(outcome, model.name))
+        else:
+            display.show_result(outcome.result, model.source, outcome.version)
+    return max(codes)
+
+
+def _listed(params: Params, name: str | None) -> list[Model]:
+    models = [model for model in params.models.values() if name in (None, model.name)]
+    if not models:
+        wanted = f"a model called {name!r}" if name else "models"
+        raise UsageError(f"Give a SOURCE, or list {wanted} in {FILE}. `unshard init` writes one.")
+    return models
+
+
+def run_stage(stage: str, name: str) -> None:
+    from unshard.pipeline.stages import Stages
+
+    params = Params()
+    require_name(name)
+    stages = Stages(params, name)
+    if stage == "build":
+        with display.showing_progress():
+            stages.build()
+    elif stage == "parity":
+        with display.showing_progress():
+            verdict = stages.check_parity()
+        display.show_verdict(verdict)
+    else:
+        from unshard.registry.store import Store
+
+        source = stages.model.source
+        with stages.publishing() as (result, folder):
+            version = Store(params).register(
+                name, source, result.record, result.verdict, lambda: folder
+            )
+        display.show_result(result, source, version)
+
+
+def serve() -> None:
+    params = Params()
+    watched = params.watched
+    from unshard.flows import serving
+
+    deployments = serving.deployments(params)
+    with suppress(KeyboardInterrupt), prefect_api(lasting=True) as api:
+        _say(f"Watching: {', '.join(watched) or f'nothing; list runs in {FILE}'}")
+        _say(f"Prefect:  {api.removesuffix('/api')}")
+        _say(f"Events:   send {serving.EVENT} with PREFECT_API_URL={api}")
+        serving.serve(deployments)
+
+
+def show_pages() -> None:
+    uri = tracking_uri(Params().folder)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        mlflow = None
+        if not uri.startswith("http"):
+            environment = {
+                "MLFLOW_BACKEND_STORE_URI": uri,
+                "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            }
+            mlflow = children.Server(
+                "mlflow", ["server", "--workers", "1"], children.free_port(MLFLOW_PORT), environment
+            )
+            stack.callback(mlflow.stop)
+        api = stack.enter_context(prefect_api(lasting=True))
+        if mlflow:
+            mlflow.wait_until_up("/health")
+        _say(f"MLflow:  {mlflow.url if mlflow else uri}")
+        _say(f"Prefect: {api.removesuffix('/api')}")
+        print("Press Ctrl-C to stop.", file=sys.stderr)
+        signal.pause()
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

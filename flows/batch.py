@@ -1,0 +1,42 @@
+"""Several models. One that fails does not stop the others."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefect import flow
+from prefect.futures import wait
+
+from unshard.flows import cluster
+from unshard.flows.conversion import Outcome, convert_and_register
+from unshard.pipeline.conversion import Conversion, OwnFolder
+from unshard.pipeline.params import Model, Params
+from unshard.tasks.common import step
+
+
+def convert_each(
+    models: list[Model], params: Params, out: str | None = None
+) -> Iterator[tuple[Model, Outcome | Exception]]:
+    if params.cluster.scheduler and len(models) > 1:
+        requests = [(model.source, model.name, model.options) for model in models]
+        cluster.placed(convert_on_workers, params)(requests, str(params.folder))
+    for model in models:
+        try:
+            run = cluster.placed(convert_and_register, params)
+            yield model, run(model.source, model.name, out, model.options, str(params.folder))
+        except Exception as error:
+            yield model, error
+
+
+@flow(name="unshard-batch", persist_result=False)
+def convert_on_workers(requests: list[tuple[str, str, dict[str, Any]]], folder: str) -> None:
+    """Each model is built and proven on one worker. The main flow then finds its folder ready
+    and registers it, so that workers need no access to MLflow."""
+    wait([convert_model.submit(*request, folder) for request in requests])
+
+
+@step("convert model")
+def convert_model(source: str, name: str, options: dict[str, Any], folder: str) -> None:
+    params = Params(folder)
+    out = OwnFolder(params.folder / "models", name)
+    with Conversion(source, out, params.options(options), params.folder) as conversion:
+        conversion.steps()

@@ -1,0 +1,98 @@
+"""The Prefect server: the one that is configured, or else our own for the length of a command."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from unittest.mock import patch
+
+from filelock import FileLock
+
+from unshard.flows import children
+from unshard.privacy import without_credentials
+
+USUAL_PORT = 4200
+HEALTH = "/api/health"
+RECORD_SECONDS = 30
+
+
+@contextmanager
+def prefect_api(lasting: bool = False) -> Iterator[str]:
+    """A `lasting` server has its page, its scheduler and, if that is free, the usual port."""
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        _require_reachable(settings.api.url)
+        yield settings.api.url
+        return
+    with ExitStack() as stack:
+        settings.home.mkdir(parents=True, exist_ok=True)
+        # Two servers that start together race on the database's migrations.
+        with FileLock(settings.home / "unshard.lock"):
+            port = children.free_port(USUAL_PORT if lasting else 0)
+            url = f"http://{children.HOST}:{port}/api"
+            arguments = ["server", "start", *([] if lasting else ["--no-ui"])]
+            # A passing server must not schedule or cancel the runs of a lasting one.
+            quiet = (
+                {}
+                if lasting
+                else {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _SCHEDULING}
+            )
+            server = children.Server("prefect", arguments, port, {"PREFECT_API_URL": url, **quiet})
+            stack.callback(server.stop)
+            import unshard.flows.conversion  # noqa: F401 - slow too, so done while the server starts
+
+            server.wait_until_up(HEALTH)
+        stack.enter_context(_using(url))
+        try:
+            yield url
+        except Exception:
+            _wait_for_records()
+            raise
+        _wait_for_records()
+
+
+_SCHEDULING = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS")
+
+
+@contextmanager
+def _using(url: str) -> Iterator[None]:
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    # The environment is for the processes that Prefect starts, and for a machine with a proxy.
+    no_proxy = ",".join(
+        filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), children.HOST])
+    )
+    with (
+        patch.dict(os.environ, PREFECT_API_URL=url, no_proxy=no_proxy),
+        temporary_settings({PREFECT_API_URL: url}),
+    ):
+        yield
+
+
+def _require_reachable(url: str) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise ConnectionError(without_credentials(f"Prefect at {url} does not answer: {error}"))
+
+
+def _wait_for_records() -> None:
+    """Task states travel as events, and a server that stops too early loses them."""
+    from prefect import get_client
+    from prefect.logging.handlers import APILogHandler
+
+    from unshard.tasks.common import STARTED
+
+    APILogHandler().flush()
+    deadline = time.monotonic() + RECORD_SECONDS
+    with get_client(sync_client=True) as client:
+        while STARTED and time.monotonic() < deadline:
+            with suppress(Exception):  # not there yet
+                state = client.read_task_run(STARTED[-1]).state
+                if state and state.is_final():
+                    STARTED.pop()
+                    continue
+            time.sleep(0.05)

@@ -1,0 +1,31 @@
+"""Convert NeMo, Megatron and T5X checkpoints to Transformers folders, and prove the result."""
+
+from typing import TYPE_CHECKING, Any
+
+from unshard.errors import ParityFailure, Refusal, UnshardError, UsageError
+
+if TYPE_CHECKING:
+    from unshard.pipeline.api import Inspection, Result, Verdict, convert, inspect, verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "Inspection",
+    "ParityFailure",
+    "Refusal",
+    "Result",
+    "UnshardError",
+    "UsageError",
+    "Verdict",
+    "convert",
+    "inspect",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the pipeline on first use, so that `--help` does not pay for it."""
+    if name not in __all__:
+        raise AttributeError(name)
+    from unshard.pipeline import api
+
+    return getattr(api, name)

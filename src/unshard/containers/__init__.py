@@ -1,0 +1,1 @@
+"""Bytes in, named lazy tensors out. A container knows no model."""

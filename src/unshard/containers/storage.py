@@ -1,0 +1,126 @@
+"""The flat run of bytes behind a tensor, stored plainly or compressed."""
+
+import threading
+from typing import IO, Literal, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unshard.containers.blob import Blob, Scratch
+from unshard.containers.checksum import Ledger
+from unshard.errors import damage, parsing
+
+Codec = Literal["gzip", "zstd"]
+LARGEST_IN_MEMORY = 72 << 20  # T5X cuts its chunks at 64 MiB
+
+
+class Storage:
+    """Plain bytes. Their checksum is taken as they pass."""
+
+    def __init__(self, blob: Blob, stored_checksum: int | None = None) -> None:
+        self.blob = blob
+        self.size = blob.size
+        self._stored = stored_checksum
+        self._measured: int | None = None
+        self._ledger = Ledger()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.blob.read_into(offset, buffer)
+        if self._measured is None:
+            self._ledger.note(offset, buffer)
+
+    def stored_checksum(self) -> int | None:
+        return self._stored
+
+    def checksum(self) -> int:
+        """Names the content. It costs a read only where none is stored and none has happened."""
+        stored = self.stored_checksum()
+        return self._measure() if stored is None else stored
+
+    def verify(self) -> None:
+        if self._stored is not None and self._measure() != self._stored:
+            raise damage(self.blob.name, "its bytes do not match the stored checksum")
+
+    def _measure(self) -> int:
+        if self._measured is None:
+            self._measured = self._ledger.total(self.blob)
+            self._ledger = Ledger()
+        return self._measured
+
+
+class PackedStorage(Storage):
+    """Compressed bytes. Whoever wants only a part gets it from a copy in the scratch file."""
+
+    def __init__(self, blob: Blob, codec: Codec, size: int, scratch: Scratch) -> None:
+        super().__init__(blob)
+        self.size = size
+        self._codec = codec
+        self._scratch = scratch
+        self._unpacked: Blob | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return max(self.size, self.blob.size) <= LARGEST_IN_MEMORY
+
+    def stored_checksum(self) -> int | None:
+        if self._stored is None and self._codec == "gzip":
+            self._stored = int.from_bytes(self.blob.read(self.blob.size - 8, 4), "little")
+        return self._stored
+
+    def verify(self) -> None:
+        """The codecs check their own checksums while they unpack."""
+
+    def unpack(self) -> bytes | bytearray:
+        packed: NDArray[np.uint8] = np.empty(self.blob.size, np.uint8)
+        if self._codec == "gzip":
+            self.blob.read_into(0, packed.data)
+        else:
+            super().read_into(0, packed.data)
+        with parsing(self.blob.name):
+            data = self._decode(packed.data)
+        self._require_size(len(data))
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            if self._unpacked is None:
+                self._unpacked = self._spill()
+        self._unpacked.read_into(offset, buffer)
+
+    def _decode(self, packed: memoryview) -> bytes | bytearray:
+        if self._codec == "gzip":
+            import deflate
+
+            return cast(bytearray, deflate.gzip_decompress(packed, self.size))
+        import zstandard
+
+        # One byte more than expected, to notice a frame that holds too much.
+        return zstandard.ZstdDecompressor().stream_reader(packed).read(self.size + 1)
+
+    def _spill(self) -> Blob:
+        start = self._scratch.reserve(self.size)
+        if self.fits_in_memory:
+            self._scratch.write(start, self.unpack())
+        else:
+            done = 0
+            with parsing(self.blob.name), open_stream(self.blob, self._codec) as stream:
+                while (block := stream.read(4 << 20)) and done + len(block) <= self.size:
+                    self._scratch.write(start + done, block)
+                    done += len(block)
+            self._require_size(done + len(block))
+        return Blob(self.blob.name, self._scratch, start, self.size)
+
+    def _require_size(self, size: int) -> None:
+        if size != self.size:
+            raise damage(self.blob.name, f"it does not unpack to the expected {self.size:,} bytes")
+
+
+def open_stream(blob: Blob, codec: Codec) -> IO[bytes]:
+    if codec == "gzip":
+        from isal import igzip
+
+        return cast(IO[bytes], igzip.open(blob.open(1 << 20), "rb"))  # type: ignore[no-untyped-call]
+    import zstandard
+
+    return zstandard.ZstdDecompressor().stream_reader(blob.open(1 << 20))

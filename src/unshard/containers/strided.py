@@ -1,0 +1,53 @@
+"""Copies of strided views, in bounded memory and without reading far more than is wanted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unshard.containers.dtypes import Array
+from unshard.containers.storage import Storage
+
+WORTH_ONE_READ = 32 << 10
+LARGEST_SPAN = 4 << 20
+TRANSPOSE_BAND = 16  # source rows whose cache lines stay hot; five times faster than one copy
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def view(
+    data: memoryview, dtype: np.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> Array:
+    size = dtype.itemsize
+    return np.ndarray(shape, dtype, data, offset * size, [stride * size for stride in strides])
+
+
+def copy(source: Array, target: Array) -> None:
+    if source.ndim == 2 and source.strides[1] > source.strides[0] and source.size > 1 << 14:
+        for start in range(0, source.shape[1], TRANSPOSE_BAND):
+            band = slice(start, start + TRANSPOSE_BAND)
+            target[:, band] = source[:, band]
+    else:
+        target[...] = source
+
+
+def fill(target: Array, storage: Storage, offset: int, strides: Sequence[int]) -> None:
+    """Reads the view that starts at element `offset` of the storage."""
+    size = target.itemsize
+    axes = [axis for axis, length in enumerate(target.shape) if length > 1]
+    if target.flags.c_contiguous and all(strides[a] * size == target.strides[a] for a in axes):
+        storage.read_into(offset * size, target.reshape(-1).view(np.uint8).data)
+        return
+    spanned = span(target.shape, strides) * size
+    if spanned <= max(WORTH_ONE_READ, min(2 * target.nbytes, LARGEST_SPAN)):
+        buffer = np.empty(spanned, np.uint8).data
+        storage.read_into(offset * size, buffer)
+        copy(view(buffer, target.dtype, 0, target.shape, strides), target)
+        return
+    outer = max(axes, key=lambda axis: strides[axis])
+    half = target.shape[outer] // 2
+    before = (slice(None),) * outer
+    fill(target[(*before, slice(half))], storage, offset, strides)
+    fill(target[(*before, slice(half, None))], storage, offset + half * strides[outer], strides)

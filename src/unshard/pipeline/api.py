@@ -1,0 +1,88 @@
+"""The Python API. Its keyword options are those of a model in params.yaml."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from unshard.containers.documents import read_typed_json
+from unshard.containers.place import is_remote, local_path, open_place
+from unshard.errors import Refusal
+from unshard.parity.verdict import Verdict
+from unshard.pipeline import proof
+from unshard.pipeline.conversion import Conversion, Result
+from unshard.pipeline.destination import open_destination
+from unshard.pipeline.job import Job
+from unshard.pipeline.options import Options
+from unshard.pipeline.record import Description
+from unshard.tokenizer import files
+from unshard.weights import copies
+
+__all__ = ["Inspection", "Result", "Verdict", "convert", "inspect", "verify"]
+
+Address = str | os.PathLike[str]
+
+
+class Keywords(TypedDict, total=False):
+    tokenizer: Address | None
+    no_tokenizer: bool
+    no_parity: bool
+    dtype: str | None
+    encoder_only: bool
+    max_shard_size: str | int
+    device: str
+    tolerance: float
+    overwrite: bool
+    expect: Address | None
+    set: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inspection(Description):
+    config: dict[str, Any]
+    origins: dict[str, str]  # where each config value comes from
+
+
+def convert(source: Address, out: Address, **options: Unpack[Keywords]) -> Result:
+    """Converts SOURCE, proves the result, and only then puts it at OUT.
+
+    Raises `Refusal` for a source that is unsupported, ambiguous or damaged, `ParityFailure` if
+    the result computes something else, and `UsageError` for options that make no sense.
+    """
+    with Conversion(os.fspath(source), os.fspath(out), _options(options), Path.cwd()) as conversion:
+        return conversion.steps()
+
+
+def inspect(source: Address, **options: Unpack[Keywords]) -> Inspection:
+    """Tells what SOURCE is and what it would become, without reading its weights."""
+    job = Job(os.fspath(source), _options(options), needs_tokenizer=False)
+    description = job.description
+    if not (job.target.tokenizer or job.options.no_tokenizer):
+        advice = str(files.missing(job.checkpoint.tokenizer))
+        description = replace(description, notes=[advice, *description.notes])
+    return Inspection(**vars(description), config=job.target.config, origins=job.target.origins)
+
+
+def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdict:
+    """Proves any Transformers folder against SOURCE, and changes nothing in it.
+
+    Raises `ParityFailure` if they differ. Its `report` is then a page beside OUT.
+    """
+    address, folder = os.fspath(out), open_place(out)
+    if not (folder / "config.json").is_file():
+        raise Refusal(f"{folder} has no config.json, so it is not a Transformers folder.")
+    config = read_typed_json(folder / "config.json")
+    is_encoder = "EncoderModel" in str(config.get("architectures"))
+    chosen = replace(_options(options), no_parity=False)
+    chosen = replace(chosen, encoder_only=chosen.encoder_only or is_encoder)
+    beside = None if is_remote(address) else local_path(address).resolve().parent
+    near = beside if beside and os.access(beside, os.W_OK) else None
+    job = Job(os.fspath(source), chosen, near, needs_tokenizer=proof.has_tokenizer(folder))
+    copies.require_equal(job.target.plan.copies)
+    verdict = proof.prove(job, folder)
+    proof.require_pass(job, verdict, open_destination(address, Path.cwd()).failed_report)
+    return verdict
+
+
+def _options(keywords: Any) -> Options:
+    return Options(**keywords)

@@ -1,0 +1,90 @@
+"""What people read in an output folder: the parity report and the model card."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from unshard.parity.verdict import PROOFS, Verdict
+from unshard.pipeline import record
+from unshard.pipeline.record import Description
+
+LOWEST_EXPONENT = -9  # exact agreement is drawn on this line
+PLOT_WIDTH, PLOT_HEIGHT = 800, 240
+
+
+@dataclass(frozen=True)
+class Facts:
+    description: Description
+    origins: dict[str, dict[str, Any]]
+    mapping: list[dict[str, Any]]
+
+    @staticmethod
+    def read(folder: Path, description: Description) -> "Facts":
+        files = (record.ORIGINS, record.TARGET_MANIFEST)
+        return Facts(description, *(json.loads((folder / name).read_bytes()) for name in files))
+
+
+def report(facts: Facts, verdict: Verdict) -> str:
+    return _render(
+        "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict)
+    )
+
+
+def attach_verdict(folder: Path, description: Description, verdict: Verdict) -> None:
+    record.write_json(folder / record.VERDICT, verdict.to_json())
+    page = report(Facts.read(folder, description), verdict)
+    (folder / record.REPORT).write_text(page, encoding="utf-8", errors="replace")
+    card = _render("README.md.jinja", description, verdict)
+    (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+
+
+def _render(template: str, description: Description, verdict: Verdict, **more: Any) -> str:
+    values = {"about": description, "verdict": verdict, "proof": PROOFS[verdict.proof]}
+    return _environment().get_template(template).render(values | more)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    # Escaping is on for the model card too: Markdown pages show HTML.
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("unshard.pipeline"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+
+
+def _plot(verdict: Verdict) -> dict[str, Any]:
+    checks = verdict.by_block()
+    values = [max(check.error or 0, check.tolerance or 0) for check in checks]
+    top = math.floor(math.log10(max([*values, 1e-3]))) + 1
+
+    def height(value: float | None) -> float:
+        exponent = math.log10(max(value or 0, 10.0**LOWEST_EXPONENT))
+        return round(PLOT_HEIGHT * (top - exponent) / (top - LOWEST_EXPONENT), 1)
+
+    width = PLOT_WIDTH / max(1, len(checks))
+    return {
+        "width": PLOT_WIDTH,
+        "height": PLOT_HEIGHT,
+        "grid": [
+            (e, height(10.0**e)) for e in range(LOWEST_EXPONENT, top + 1, 1 + (top > 3) * top // 6)
+        ],
+        "points": [
+            {
+                "check": check,
+                "left": round(index * width, 1),
+                "right": round((index + 1) * width, 1),
+                "y": height(check.error),
+                "limit": height(check.tolerance),
+            }
+            for index, check in enumerate(checks)
+        ],
+    }

@@ -1,0 +1,155 @@
+"""params.yaml: typed defaults, then the file, then the flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from unshard.containers.documents import parse_yaml, read_text
+from unshard.containers.place import is_remote, local_path, open_place
+from unshard.errors import Refusal, UsageError
+from unshard.pipeline.options import DEFAULT_TOLERANCE, Options
+
+FILE = "params.yaml"
+T = TypeVar("T")
+
+
+@dataclass
+class Parity:
+    tolerance: float = DEFAULT_TOLERANCE
+    device: str = "auto"
+
+
+@dataclass
+class Registry:
+    experiment: str = "unshard"
+    alias: str = "champion"
+
+
+@dataclass
+class Watch:
+    runs: dict[str, Any] | None = None
+    steps: str = "all"  # or "latest", or N for the steps whose number N divides
+    cron: str | None = None
+    interval: int = 300
+    settle: float = 10
+
+
+@dataclass
+class Cluster:
+    scheduler: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: str
+    options: dict[str, Any]
+
+
+class Params:
+    """Each section is checked when it is used, since the file may also serve a training project."""
+
+    def __init__(self, folder: Path | str = ".") -> None:
+        self.folder = local_path(folder)
+        file = self.folder / FILE
+        try:
+            has_text = file.exists() and file.stat().st_size
+            tree = parse_yaml(FILE, read_text(open_place(file))) if has_text else None
+        except Refusal as refusal:
+            raise UsageError(str(refusal)) from None
+        self._tree: dict[str, Any] = _section(FILE, tree)
+
+    @property
+    def registry(self) -> Registry:
+        return _typed(Registry, "registry", self._tree.get("registry"))
+
+    @property
+    def cluster(self) -> Cluster:
+        return _typed(Cluster, "cluster", self._tree.get("cluster"))
+
+    @property
+    def watch(self) -> Watch:
+        watch = _typed(Watch, "watch", self._tree.get("watch"))
+        if watch.steps not in ("all", "latest") and not (
+            watch.steps.isdecimal() and int(watch.steps)
+        ):
+            raise UsageError(
+                f"{FILE}: watch.steps is {watch.steps}. Write all, latest or a number."
+            )
+        return watch
+
+    @property
+    def models(self) -> dict[str, Model]:
+        return self._models("models", self._tree.get("models"))
+
+    @property
+    def watched(self) -> dict[str, Model]:
+        return self._models("watch.runs", self.watch.runs) or self.models
+
+    def options(self, *layers: Mapping[str, Any]) -> Options:
+        parity = _typed(Parity, "parity", self._tree.get("parity"))
+        return Options(**self.layered(vars(parity), *layers))
+
+    @staticmethod
+    def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+        """Later layers win. A value of None in a layer means that it was not given."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            given = {key: value for key, value in layer.items() if value is not None}
+            for one, other in [("tokenizer", "no_tokenizer"), ("expect", "no_parity")]:
+                if given.get(one) or given.get(other):
+                    merged = {k: v for k, v in merged.items() if k not in (one, other)}
+            merged |= given | {"set": merged.get("set", {}) | given.get("set", {})}
+        return merged
+
+    def resolve(self, address: str) -> str:
+        """Paths in the file start from its folder."""
+        return address if is_remote(address) else str(local_path(address, self.folder))
+
+    def _models(self, section: str, entries: Any) -> dict[str, Model]:
+        models = {}
+        for key, entry in _section(f"{FILE}: {section}", entries).items():
+            where = f"{section}.{key}"
+            options = {
+                str(name).replace("-", "_"): value
+                for name, value in _section(f"{FILE}: {where}", entry).items()
+                if value is not None
+            }
+            source = options.pop("source", None)
+            if not isinstance(source, str) or not source:
+                raise UsageError(f"{FILE}: {where} needs a `source`, the path of its checkpoint.")
+            typed = vars(_typed(Options, where, options))
+            options = {name: typed[name] for name in options}
+            for name in ("tokenizer", "expect"):
+                if name in options and Path(path := self.resolve(options[name])).exists():
+                    options[name] = path  # a tokenizer may also be a hub name
+            models[str(key)] = Model(str(key), self.resolve(source), options)
+        return models
+
+
+def _section(where: str, values: Any) -> dict[str, Any]:
+    if values is not None and not isinstance(values, dict):
+        raise UsageError(f"{where} must hold `key: value` lines.")
+    return values or {}
+
+
+def _typed(schema: type[T], where: str, values: Any) -> T:
+    values = {k: v for k, v in _section(f"{FILE}: {where}", values).items() if v is not None}
+    if not values:
+        return schema()  # spares the import
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    if "${" in str(values):
+        raise UsageError(
+            f"{FILE}: {where} uses ${{...}}, which DVC would not resolve. Write the value."
+        )
+    try:
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+    except (OmegaConfBaseException, TypeError) as error:
+        key = getattr(error, "full_key", None)
+        problem = str(error).splitlines()[0].rstrip(".")
+        raise UsageError(f"{FILE}: {where}{f'.{key}' if key else ''}: {problem}.") from None
+    except UsageError as error:
+        raise UsageError(f"{FILE}: {where}: {error}") from None

@@ -1,0 +1,29 @@
+"""Where the steps report how far they are. Whoever wants to know listens."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Listener = Callable[[str, float], None]  # the step, and the share of it that is done
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+def report(step: str, done: float) -> None:
+    for listener in _listeners.get():
+        listener(step, done)
+
+
+@contextmanager
+def step(name: str) -> Iterator[Callable[[float], None]]:
+    report(name, 0)
+    yield lambda done: report(name, min(done, 0.999))
+    report(name, 1)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)

@@ -1,0 +1,107 @@
+"""The parity step: opens both sides, and hands them to the gate."""
+
+import hashlib
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from unshard.containers import model_folder
+from unshard.containers.documents import read_typed_json
+from unshard.containers.place import Disk, Place, open_place
+from unshard.containers.tensor import Tensor
+from unshard.errors import ParityFailure, Refusal
+from unshard.parity.verdict import Verdict
+from unshard.pipeline import pages, progress
+from unshard.pipeline.job import Job
+from unshard.pipeline.options import Options
+from unshard.tokenizer import transformers_folder
+from unshard.weights import writer
+
+_VOCABULARY_FILES = {"tokenizer.json", "vocab.json", "vocab.txt", *transformers_folder.MODEL_FILES}
+
+
+def has_tokenizer(folder: Place) -> bool:
+    return bool({transformers_folder.CONFIG, *_VOCABULARY_FILES} & set(folder.names()))
+
+
+def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
+    """The tensors of the --expect file, and its digest."""
+    if not options.expect:
+        return None, None
+    file = open_place(options.expect)
+    if not file.is_file():
+        raise Refusal(f"The --expect file {options.expect} does not exist.")
+    blob = file.blob()
+    return model_folder.open_safetensors(blob), hashlib.file_digest(
+        blob.open(), "sha256"
+    ).hexdigest()
+
+
+def satisfies(verdict: Verdict, options: Options) -> bool:
+    """Whether an earlier verdict is at least the proof that is now asked for."""
+    if options.no_parity:
+        return verdict.passed
+    if verdict.outcome != "passed" or recording(options)[1] not in (None, verdict.expected_digest):
+        return False
+    scale = options.tolerance / (verdict.tolerance or 1)
+    return all((check.error or 0) <= (check.tolerance or 0) * scale for check in verdict.checks)
+
+
+def prove(job: Job, folder: Place) -> Verdict:
+    if job.options.no_parity:
+        return Verdict()
+    target, ids = job.target, job.target.special_ids
+    with progress.step("parity") as advance, tempfile.TemporaryDirectory() as scratch:
+        from unshard.parity import gate
+        from unshard.parity.text import TextFacts
+
+        facts = TextFacts(eos=ids.eos, stop_ids=ids.stops, decoder_start=ids.decoder_start)
+        tokenizer_folder = None
+        if tokenizer := target.tokenizer:
+            facts = replace(facts, vocabulary_size=tokenizer.vocabulary.size)
+        if tokenizer and target.exports_tokenizer and has_tokenizer(folder):
+            before, after = tokenizer.surrounding()
+            tokens = tokenizer.vocabulary.tokens()
+            facts = replace(
+                facts, samples=tokenizer.samples, before=before, after=after, tokens=tokens
+            )
+            tokenizer_folder = _tokenizer_on_disk(folder, Path(scratch))
+        recorded, digest = recording(job.options)
+        generation = folder / "generation_config.json"
+        verdict = gate.judge(
+            gate.Source(job.checkpoint.spec, job.checkpoint.inventory.parameters, facts, recorded),
+            gate.Folder(
+                read_typed_json(folder / "config.json"),
+                read_typed_json(generation) if generation.exists() else None,
+                model_folder.open_weights(folder),
+                tokenizer_folder,
+            ),
+            job.options.tolerance,
+            job.options.device,
+            advance,
+        )
+        writer.verify_source(target.plan.shards)
+    unchecked = [] if tokenizer_folder else ["No tokenizer was checked."]
+    return replace(verdict, expected_digest=digest, notes=verdict.notes + unchecked)
+
+
+def require_pass(job: Job, verdict: Verdict, report: Path) -> None:
+    if verdict.passed:
+        return
+    facts = pages.Facts(job.description, job.origins, job.target_manifest)
+    try:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        report.write_text(pages.report(facts, verdict), encoding="utf-8", errors="replace")
+    except OSError as error:  # the verdict matters more than its page
+        raise ParityFailure(
+            f"{verdict.first_difference()} No report could be written: {error}"
+        ) from None
+    raise ParityFailure(verdict.first_difference(), str(report))
+
+
+def _tokenizer_on_disk(folder: Place, scratch: Path) -> Path:
+    if isinstance(folder.store, Disk):
+        return Path(folder.path)
+    for name in {"config.json", *transformers_folder.FILES} & set(folder.names()):
+        (scratch / name).write_bytes((folder / name).blob().read())
+    return scratch

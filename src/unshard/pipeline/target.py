@@ -1,0 +1,126 @@
+"""Config synthesis: what a checkpoint will become. Nothing here reads weights or writes."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from unshard.containers.storage import Storage
+from unshard.errors import Causes, Refusal
+from unshard.families.choice import choose
+from unshard.pipeline import given_config, tokens
+from unshard.pipeline.options import Options, parse_size
+from unshard.sources.checkpoint import Checkpoint
+from unshard.sources.spec import Cited
+from unshard.tokenizer.export import SourceTokenizer
+from unshard.weights.layouts import VocabularyRows
+from unshard.weights.plan import Plan, make_plan
+
+
+@dataclass(frozen=True)
+class Target:
+    config: dict[str, Any]
+    origins: dict[str, str]
+    generation_config: dict[str, Any] | None
+    plan: Plan
+    tokenizer: SourceTokenizer | None  # the source's, whether or not it is exported
+    exports_tokenizer: bool
+    special_ids: tokens.SpecialIds
+    notes: list[str]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["architectures"][0])
+
+    def digest(self, identify: Callable[[Storage], object]) -> str:
+        """Covers all that bears on the output's bytes, with `identify` naming the source's."""
+        tokenizer = self.tokenizer.digest() if self.tokenizer and self.exports_tokenizer else None
+        digest = hashlib.sha256(
+            json.dumps([self.config, self.generation_config, tokenizer]).encode()
+        )
+        for shard in self.plan.shards:
+            digest.update(shard.header)
+            for _, output in shard.outputs:
+                chunks = [
+                    (
+                        chunk.origin,
+                        chunk.shape,
+                        chunk.offset,
+                        chunk.strides,
+                        identify(chunk.storage),
+                    )
+                    for chunk in output.tensor.chunks
+                ]
+                fold = float(output.rule.scale), float(output.rule.shift)
+                digest.update(json.dumps([output.tensor.dtype, fold, chunks]).encode())
+        return digest.hexdigest()
+
+
+def synthesize(checkpoint: Checkpoint, options: Options, needs_tokenizer: bool = True) -> Target:
+    spec, inventory = checkpoint.spec, checkpoint.inventory
+    if not (embedding := inventory.parameters.get("embedding")) or len(embedding[0].shape) != 2:
+        raise Refusal("The checkpoint has no word embedding, so it is not a whole language model.")
+    given = given_config.read(options)
+    notes = list(checkpoint.notes)
+    causes = Causes()
+    tokenizer = family = None
+    rows, rows_origin = checkpoint.embedding_rows, ""
+    with causes.gather():
+        family = choose(spec, options.encoder_only)
+    with causes.gather():
+        required = needs_tokenizer and not (options.no_tokenizer or options.tokenizer_optional)
+        tokenizer = tokens.open_tokenizer(checkpoint.tokenizer, options, required)
+        is_users = bool(options.tokenizer) or not checkpoint.tokenizer.packed
+        rows, rows_origin = tokens.rows_to_keep(checkpoint, tokenizer, is_users, notes)
+    if family is None:
+        raise Refusal(*causes)
+    with causes.gather():
+        decoder = (r for r in inventory.parameters if r == "head" or r.startswith("decoder."))
+        unused = dict.fromkeys(
+            decoder if options.encoder_only else (), "only the encoder was asked for"
+        )
+        rules = list(family.rules(spec, VocabularyRows(checkpoint.embedding_rows, rows)))
+        plan = make_plan(
+            rules, inventory, unused, options.dtype, parse_size(options.max_shard_size)
+        )
+    causes.refuse_if_any()
+
+    ids = tokens.special_ids(checkpoint.tokenizer, tokenizer, given)
+    special = {"bos_token_id": ids.bos, "eos_token_id": ids.eos, "pad_token_id": ids.pad}
+    if checkpoint.tokenizer.decoder_start:
+        special["decoder_start_token_id"] = ids.decoder_start
+    if not tokenizer and options.tokenizer_optional:
+        notes.append(
+            "The checkpoint holds no tokenizer, so none was written. --tokenizer adds one."
+        )
+    values = {
+        "architectures": Cited(value=[family.architecture], origin="chosen from the math"),
+        "model_type": family.model_type,
+        **family.config(spec),
+        "vocab_size": Cited(value=rows, origin=rows_origin),
+        **{key: Cited(value=value, origin=ids.origin) for key, value in special.items()},
+        "torch_dtype": Cited(value=plan.dtype, origin="--dtype" if options.dtype else "as stored"),
+    }
+    config = {key: v.value if isinstance(v, Cited) else v for key, v in values.items()}
+    origins = {
+        key: v.origin if isinstance(v, Cited) else "follows from the class"
+        for key, v in values.items()
+    }
+    notes += given_config.compare(given, options, config)
+
+    generation = special | {
+        "eos_token_id": ids.stops if len(ids.stops) > 1 else next(iter(ids.stops), None)
+    }
+    return Target(
+        config=config,
+        origins=origins,
+        generation_config=None
+        if options.encoder_only
+        else {k: v for k, v in generation.items() if v is not None},
+        plan=plan,
+        tokenizer=tokenizer,
+        exports_tokenizer=tokenizer is not None and not options.no_tokenizer,
+        special_ids=ids,
+        notes=notes,
+    )

@@ -1,0 +1,98 @@
+"""The locked folder in which a model is built. It outlives a crash, so finished shards can too."""
+
+import errno
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from unshard.containers.place import open_place
+from unshard.errors import Refusal
+from unshard.pipeline import progress, record
+from unshard.weights.plan import Shard
+
+SPARE_BYTES = 1 << 20
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.model = root / "model"
+        self.replaced = root / "replaced"  # the old OUT, for the moment between two renames
+        self._marks = root / "finished"
+        self._lock = FileLock(root / "lock", thread_local=False)
+
+    def acquire(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            with progress.step("waiting for another run"):
+                self._lock.acquire()
+        self.model.mkdir(exist_ok=True)
+
+    def release(self, keep_finished_shards: bool) -> None:
+        if not self._lock.is_locked:
+            return
+        keep = self.replaced.exists() or (keep_finished_shards and any(self._marks.glob("*")))
+        if not keep:
+            for folder in (self._marks, self.model):
+                shutil.rmtree(folder, ignore_errors=True)
+            (self.root / "lock").unlink(missing_ok=True)
+            with suppress(OSError):  # a waiting run may already have made a new lock
+                self.root.rmdir()
+        self._lock.release()
+
+    def resume(self, shards: list[Shard], key: str) -> dict[str, int]:
+        """Clears what earlier runs left, but for shards that they finished under the same `key`."""
+        kept: dict[str, int] = {}
+        for shard in shards:
+            with suppress(OSError, Refusal):
+                mark = (self._marks / shard.file).read_text()
+                if mark.startswith(key):
+                    found = record.checksums(open_place(self.model), [shard.file])
+                    kept |= found if mark == f"{key} {found[shard.file]}" else {}
+        for folder in (self._marks, self.model):
+            folder.mkdir(exist_ok=True)
+            for path in folder.iterdir():
+                if path.name not in kept:
+                    remove(path)
+        return kept
+
+    def mark_finished(self, key: str, file: str, checksum: int) -> None:
+        (self._marks / file).write_text(f"{key} {checksum}")
+
+    def require_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self.root).free
+        if free < needed + SPARE_BYTES:
+            message = f"The model needs {needed / 1e6:,.1f} MB; only {free / 1e6:,.1f} MB is free"
+            raise OSError(errno.ENOSPC, message, str(self.root.parent))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Hard links share their bytes, so nothing may ever rewrite a linked file in place."""
+
+    def link(file: str, name: str) -> None:
+        try:
+            os.link(Path(file).resolve(), name)
+        except OSError:  # another file system, or one without links
+            shutil.copyfile(file, name)
+
+    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)

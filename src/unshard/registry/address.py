@@ -1,0 +1,25 @@
+"""Where the registry is, and which names it takes. Importing this does not import MLflow."""
+
+import os
+import re
+from pathlib import Path
+
+from unshard.errors import UsageError
+
+_NOT_IN_NAMES = re.compile(r"[/:@\x00-\x1f]")
+
+
+def tracking_uri(folder: Path) -> str:
+    database = str(folder / "mlflow.db").replace("%", "%25").replace("?", "%3F")
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+
+
+def require_name(name: str) -> None:
+    if not name.strip(" .") or len(name) > 200 or _NOT_IN_NAMES.search(name):
+        raise UsageError(
+            f"{name!r} cannot name a model: use 1 to 200 characters, without / : or @."
+        )
+
+
+def as_name(text: str) -> str:
+    return _NOT_IN_NAMES.sub("-", text)[:200]

@@ -1,0 +1,39 @@
+"""The DVC hash and the git commit of a source, where they track it."""
+
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from unshard.containers.documents import read_yaml
+from unshard.containers.place import is_remote, local_path, open_place
+from unshard.errors import Refusal
+
+
+def describe(source: str) -> dict[str, str]:
+    if is_remote(source):
+        return {}
+    path = local_path(source)
+    pointers = (Path(f"{part}.dvc") for part in (path, *path.parents) if part.name)
+    pointer = next(filter(Path.is_file, pointers), None)
+    tags: dict[str, str] = {}
+    with suppress(Refusal, LookupError, TypeError):
+        tags |= (
+            {"dvc_hash": str(read_yaml(open_place(pointer))["outs"][0]["md5"])} if pointer else {}
+        )
+
+    tracked = pointer or path
+    # A commit describes the source only if the file that git tracks has not changed since.
+    if _git(tracked, "ls-files") and _git(tracked, "status", "--porcelain") == "":
+        tags |= (
+            {"git_commit": commit} if (commit := _git(tracked, "log", "-1", "--format=%H")) else {}
+        )
+    return tags
+
+
+def _git(path: Path, *arguments: str) -> str | None:
+    # Only the user's own repository is asked: a stranger's config could name programs to run.
+    command = ["git", "--literal-pathspecs", *arguments, "--", str(path)]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

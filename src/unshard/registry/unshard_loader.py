@@ -1,0 +1,65 @@
+"""The pyfunc of a registered model. It ships with the model, and runs without unshard."""
+
+from pathlib import Path
+from typing import Any
+
+NEW_TOKENS = 256
+
+
+class TextModel:
+    """Takes texts. Gives each one's continuation or, from an encoder, its mean hidden state."""
+
+    def __init__(self, folder: str) -> None:
+        import torch
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model_class = getattr(transformers, config.architectures[0])
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        # "auto" would round the tensors that were stored wider to keep them exact.
+        dtype = torch.float32 if self._device == "cpu" and _fits_in_float32(folder) else "auto"
+        self.model = model_class.from_pretrained(folder, dtype=dtype).to(self._device).eval()
+        has_tokenizer = Path(folder, "tokenizer.json").exists()
+        self.tokenizer: Any = has_tokenizer and transformers.AutoTokenizer.from_pretrained(folder)
+
+    def get_raw_model(self) -> Any:
+        return self.model
+
+    def predict(self, texts: Any, params: dict[str, Any] | None = None) -> list[Any]:
+        if not self.tokenizer:
+            raise ValueError(
+                "This model was converted without a tokenizer, so it cannot read text."
+            )
+        if hasattr(texts, "iloc"):  # MLflow turns lists into data frames
+            texts = texts.iloc[:, 0]
+        limit = int((params or {}).get("max_new_tokens", NEW_TOKENS))
+        # One at a time, so that an answer does not depend on the other texts.
+        return [
+            self._answer(text, limit) for text in ([texts] if isinstance(texts, str) else texts)
+        ]
+
+    def _answer(self, text: str, limit: int) -> Any:
+        import torch
+
+        config = self.model.config
+        ids = self.tokenizer(text).input_ids or [self.tokenizer.eos_token_id]
+        inputs = {"input_ids": torch.tensor([ids], device=self._device)}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if config.architectures[0].endswith("EncoderModel"):
+            with torch.no_grad():
+                return self.model(**inputs).last_hidden_state[0].float().mean(0).tolist()
+        if not config.is_encoder_decoder:
+            limit = min(limit, config.max_position_embeddings - len(ids))
+            if limit < 1:
+                raise ValueError(f"A text of {len(ids)} tokens fills this model's whole context.")
+        output = self.model.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
+        written = output[1:] if config.is_encoder_decoder else output[len(ids) :]
+        return self.tokenizer.decode(written, skip_special_tokens=True)
+
+
+def _fits_in_float32(folder: str) -> bool:
+    return sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) < 1 << 30
+
+
+def _load_pyfunc(path: str) -> TextModel:
+    return TextModel(path)

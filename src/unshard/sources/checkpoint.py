@@ -1,0 +1,78 @@
+"""What loading gives: the math, the tensors by role, and where the vocabulary is."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from unshard.containers.place import Place, stays_inside
+from unshard.containers.tensor import Tensor
+from unshard.sources.spec import DecoderSpec, T5Spec
+
+
+@dataclass
+class Inventory:
+    """Every stored tensor is a parameter, a copy of one, or dropped with a reason."""
+
+    # One piece for each tensor-parallel rank, unjoined. An unknown tensor keeps its own key.
+    parameters: dict[str, list[Tensor]] = field(default_factory=dict)
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # must be equal
+    dropped: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSource:
+    """How the training run turned text into ids."""
+
+    kind: Literal["sentencepiece", "transformers", "gpt2", "wordpiece", "bytes"] | None = None
+    named: str | None = None  # what the config calls it; suggested to the user, never followed
+    packed: tuple[Place, ...] = ()  # a file or folder; for gpt2, the vocabulary and the merges
+    obstacle: str | None = None  # why the packed files cannot be used
+    lowercase: bool = False
+    additions: Literal["none", "nemo-t5", "megatron", "seqio"] = "none"
+    extra_tokens: tuple[str, ...] = ()  # appended before the additions
+    named_tokens: dict[str, str] = field(default_factory=dict)  # bos, eos or pad -> token
+    sentinels: int = 0
+    sentinels_first: bool = False
+    sentinels_reversed: bool = False
+    ul2_modes: bool = False
+    adds_bos: bool = False
+    decoder_start: Literal["bos", "pad"] | None = None
+    default_ids: dict[str, int] = field(default_factory=dict)  # hold without a vocabulary
+    stop_ids: tuple[int, ...] = ()
+    chat_template: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding:
+    """Megatron rounds the vocabulary up to a multiple, unless its size is set outright."""
+
+    multiple: int
+    outright: int | None
+    setting: str  # the one that sets it outright
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    format: str
+    step: int | None
+    spec: DecoderSpec | T5Spec
+    inventory: Inventory
+    tokenizer: TokenizerSource
+    padding: Padding | None
+    unknown_settings: list[str]
+    notes: list[str]
+
+    @property
+    def embedding_rows(self) -> int:
+        return sum(piece.shape[0] for piece in self.inventory.parameters["embedding"])
+
+
+def find_packed(named: str | None, folders: list[Place]) -> Place | None:
+    """A file or folder in the checkpoint with the name that the config gives."""
+    path = (named or "").removeprefix("nemo:").replace("\\", "/").rstrip("/")
+    for name in (path, path.rpartition("/")[2]):
+        for folder in folders:
+            if name.strip(".") and len(name) < 256 and stays_inside(name):
+                place = folder / name
+                if place.exists():
+                    return place
+    return None

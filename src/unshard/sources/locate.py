@@ -1,0 +1,116 @@
+"""Recognises a checkpoint from its contents, whichever part of it the user points at."""
+
+from unshard.containers import flax_msgpack, tar, torch_zip
+from unshard.containers.model_folder import WEIGHT_FILES
+from unshard.containers.place import Place
+from unshard.errors import Refusal, parsing, some
+from unshard.sources import steps
+from unshard.sources.checkpoint import Checkpoint
+from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
+from unshard.sources.settings import Supplied
+from unshard.sources.t5x import checkpoint as t5x
+
+_PARTS_OF_A_FOLDER = (
+    ".distcp",
+    ".metadata",
+    "metadata.json",
+    "common.pt",
+    ".yaml",
+    ".gin",
+    "_METADATA",
+    steps.TRACKER,
+)
+
+
+def load(source: Place, supplied: Supplied) -> Checkpoint:
+    """Reads metadata only: the settings, and each tensor's name, shape and place."""
+    if not source.exists():
+        raise Refusal(f"{source} does not exist.")
+    with parsing(source):
+        return _load(source, supplied, in_archive=False)
+
+
+def _load(source: Place, supplied: Supplied, in_archive: bool) -> Checkpoint:
+    for place in (source, source.parent):
+        if steps.is_unfinished(place):
+            raise Refusal(f"{place} is a save that has not finished. Use a finished step.")
+    if source.is_dir():
+        return _load_folder(source, supplied, in_archive)
+    if not source.exists():
+        raise Refusal(f"{source}, the latest step, is missing. Name another step yourself.")
+
+    head = source.blob().head(512)
+    if tar.is_archive(head) and not in_archive:
+        return _load(tar.open_archive(source), supplied, in_archive=True)
+    if source.name.endswith(_PARTS_OF_A_FOLDER):
+        return _load(source.parent, supplied, in_archive)
+    if head.startswith((torch_zip.MAGIC, torch_zip.OLD_MAGIC)):
+        return _load_torch_file(source, supplied)
+    if flax_msgpack.is_tree(head):
+        return t5x.load(source, supplied)
+    raise Refusal(
+        f"{source} is damaged, or is not a NeMo, Megatron or T5X checkpoint: it starts as "
+        "neither a tar, a torch file nor a msgpack tree."
+    )
+
+
+def _load_torch_file(file: Place, supplied: Supplied) -> Checkpoint:
+    folder = file.parent.parent if steps.RANK_FOLDER.fullmatch(file.parent.name) else file.parent
+    if file.name == nemo1.WEIGHTS_FILE and (folder / nemo1.CONFIG).is_file():
+        return nemo1.load_folder(folder, supplied)
+    files = stores.RankFiles(folder, file.name)
+    if "args" in files.first:
+        return megatron_lm.load_rank_files(files, supplied)
+    if "hyper_parameters" in files.first:
+        return nemo1.load_lightning_files(files, supplied)
+    raise Refusal(
+        f"{file} is a torch file without training settings. Point at the .nemo, the Lightning "
+        ".ckpt or the Megatron step that it came from."
+    )
+
+
+def _load_folder(folder: Place, supplied: Supplied, in_archive: bool) -> Checkpoint:
+    names = folder.names()
+    if nemo1.CONFIG in names:
+        return nemo1.load_folder(folder, supplied)
+    if "context" in names:
+        return nemo2.load(folder, supplied)
+    if folder.name in ("weights", "context", "model_weights") and (
+        {"context", nemo1.CONFIG} & set(folder.parent.names())
+    ):
+        return _load(folder.parent, supplied, in_archive)
+    if t5x.is_step(folder):
+        return t5x.load(folder, supplied)
+    if stores.is_distributed(folder):
+        saved = stores.Distributed(folder)
+        if "hyper_parameters" in saved.common:
+            return nemo1.load_lightning_folder(saved, supplied)
+        return megatron_lm.load_distributed(saved, supplied)
+    if finished := steps.finished_steps(folder):
+        return _load(finished[-1].place, supplied, in_archive)
+    return _load(_only_checkpoint(folder), supplied, in_archive)
+
+
+def _only_checkpoint(folder: Place) -> Place:
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if "adapter_config.json" in names:
+        raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
+    if "config.json" in names and any(name.startswith(WEIGHT_FILES) for name in names):
+        raise Refusal(f"{folder} already is a Transformers model. There is nothing to convert.")
+    if rank := next(filter(steps.RANK_FOLDER.fullmatch, names), None):
+        return _only_checkpoint(folder / rank)
+    saves = [name for name in names if name.endswith((".nemo", ".ckpt", "model_optim_rng.pt"))]
+    saves = saves or [name for name in names if name.startswith(("iter_", "checkpoints"))]
+    if not saves and len(names) == 1 and folder.path == "/":  # an archive of one folder
+        saves = names
+    if len(saves) == 1:
+        return folder / saves[0]
+    if saves:
+        raise Refusal(f"{folder} holds several checkpoints: {some(saves)}. Name one of them.")
+    if not names:
+        raise Refusal(f"{folder} is an empty folder.")
+    if any(steps.is_unfinished(folder / name) for name in names):
+        raise Refusal(f"{folder} holds only saves that have not finished.")
+    if any(name.startswith(("model_weights", "weights")) for name in names):
+        raise Refusal(f"{folder} has weights, but {nemo1.CONFIG} or context/ is missing.")
+    raise Refusal(f"{folder} holds no NeMo, Megatron or T5X checkpoint, only: {some(names)}.")

@@ -1,0 +1,1 @@
+"""NeMo 1.x, NeMo 2, Megatron-LM and Megatron-Bridge."""

@@ -1,0 +1,128 @@
+"""NeMo 1.x: a .nemo archive or its unpacked folder, and Lightning's training checkpoints."""
+
+import re
+from typing import Any
+
+from unshard.containers.documents import read_yaml
+from unshard.containers.place import Place
+from unshard.errors import Refusal
+from unshard.sources.checkpoint import Checkpoint, Padding
+from unshard.sources.megatron import (
+    gpt_tensors,
+    nemo1_gpt,
+    nemo1_t5,
+    nemo1_tokenizer,
+    pickled_config,
+)
+from unshard.sources.megatron.harmless import HARMLESS
+from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
+from unshard.sources.settings import Settings, Supplied
+from unshard.sources.steps import step_number
+
+CONFIG = "model_config.yaml"
+WEIGHTS_FILE = "model_weights.ckpt"
+_LANGUAGE_MODEL = re.compile(r"\w*(GPT|T5|T0)(?!Embedding|Rerank|Reward)\w*Model")
+
+
+def load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
+    settings = read_settings(read_yaml(folder / CONFIG), CONFIG, supplied)
+    weights: Distributed | RankFiles
+    if (folder / "model_weights").is_dir():
+        weights = Distributed(folder / "model_weights")
+    else:
+        weights = RankFiles(folder, WEIGHTS_FILE)
+    step = step_number(str(folder).rpartition("/")[2])
+    return _load("NeMo 1.x", settings, weights, [folder], step)
+
+
+def load_lightning_files(files: RankFiles, supplied: Supplied) -> Checkpoint:
+    return _load_lightning(files, files.first, files.name, files.folder, supplied)
+
+
+def load_lightning_folder(saved: Distributed, supplied: Supplied) -> Checkpoint:
+    return _load_lightning(saved, saved.common, saved.folder.name, saved.folder.parent, supplied)
+
+
+def read_settings(
+    tree: dict[str, Any], file: str, supplied: Supplied, root: Any = None
+) -> Settings:
+    # hparams.yaml wraps the settings in `cfg`, and training templates in `model`.
+    values = next((tree[key] for key in ("cfg", "model") if isinstance(tree.get(key), dict)), tree)
+    values = values | (values.get("mcore_customization_config") or {})
+    return Settings(values, file, "NeMo", supplied, root or tree)
+
+
+def _load_lightning(
+    weights: Distributed | RankFiles, state: Any, name: str, run: Place, supplied: Supplied
+) -> Checkpoint:
+    tree, root = pickled_config.unwrap_with_root(state["hyper_parameters"])
+    settings = read_settings(tree, "hyper_parameters", supplied, root)
+    step = step_number(name)
+    step = state.get("global_step") if step is None else step
+    return _load("NeMo 1.x Lightning", settings, weights, [run], step)
+
+
+def _load(
+    label: str,
+    settings: Settings,
+    weights: Distributed | RankFiles,
+    folders: list[Place],
+    step: int | None,
+) -> Checkpoint:
+    trained = Parallelism(
+        settings.integer("tensor_model_parallel_size", 1),
+        settings.integer("pipeline_model_parallel_size", 1),
+        settings.integer("expert_model_parallel_size", 1),
+    )
+    if isinstance(weights, Distributed):
+        sizes, shares, layout = Parallelism(), weights.shares(), weights.backend
+    else:
+        sizes, shares, layout = trained, weights.shares(trained), "torch files"
+    keys = [key for share in shares for key in share.tensors]
+    refuse_other_models(settings, keys)
+    is_t5 = any(key.startswith("enc_dec_model.") for key in keys)
+    tokenizer = nemo1_tokenizer.describe(settings, folders, is_t5)
+    padding = Padding(
+        multiple=settings.integer("make_vocab_size_divisible_by", 128) * trained.tensor,
+        outright=settings.count("override_vocab_size") or None,
+        setting="override_vocab_size",
+    )
+
+    if is_t5:
+        t5 = nemo1_t5.read_spec(settings, shares)
+        settings.finish()
+        inventory = nemo1_t5.name_tensors(shares, sizes, t5)
+    else:
+        gpt = nemo1_gpt.read_spec(settings)
+        accept_exact = settings.flag(nemo1_gpt.EXACT_ROPE)
+        settings.finish()
+        inventory = gpt_tensors.name_tensors(shares, sizes, gpt)
+        settings.notes += nemo1_gpt.drop_rope_table(inventory, gpt, accept_exact)
+    if step is not None and not isinstance(step, int):
+        raise Refusal(f"global_step is {step!r}, which is not a number.")
+    return Checkpoint(
+        format=f"{label} {'T5' if is_t5 else 'GPT'} ({layout})",
+        step=step,
+        spec=t5 if is_t5 else gpt,
+        inventory=inventory,
+        tokenizer=tokenizer,
+        padding=padding,
+        unknown_settings=settings.unknown(
+            HARMLESS, ("encoder", "decoder", "mcore_customization_config")
+        ),
+        notes=settings.notes,
+    )
+
+
+def refuse_other_models(settings: Settings, keys: list[str]) -> None:
+    model = (settings.text("target") or "MegatronGPTModel").rpartition(".")[2]
+    if not _LANGUAGE_MODEL.fullmatch(model):
+        settings.refuse(f"target is {model}. Only NeMo's GPT and T5 language models convert.")
+    # A merged model may keep its peft settings.
+    if any("adapter" in key for key in keys) or not any("word_embeddings" in key for key in keys):
+        merge = "This is an adapter. Merge it into its base model with NeMo first."
+        settings.require_off("peft.peft_scheme", "none", why=merge)
+    settings.require_off("mcore_t5", why="T5 with Megatron Core layers does not convert.")
+    for key in ("has_bias", "num_kv_heads", "sliding_window_size"):
+        if key in settings.values:
+            settings.refuse(f"{key} is a setting of the AWS Neuron fork, which does not convert.")

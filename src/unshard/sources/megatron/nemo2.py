@@ -1,0 +1,69 @@
+"""NeMo 2: a folder with `context/` and `weights/`."""
+
+from dataclasses import replace
+
+from unshard.containers.documents import read_yaml
+from unshard.containers.place import Place
+from unshard.errors import Refusal
+from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
+from unshard.sources.megatron import chat_template, gpt_tensors, provider
+from unshard.sources.megatron.harmless import HARMLESS
+from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
+from unshard.sources.megatron.stores import Distributed, Parallelism
+from unshard.sources.settings import Settings, Supplied
+from unshard.sources.steps import step_number
+
+
+def load(folder: Place, supplied: Supplied) -> Checkpoint:
+    if (folder / "weights" / "adapter_metadata.json").exists():
+        raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
+    model = read_yaml(folder / "context" / "model.yaml")
+    values = provider.flatten(model["config"]) | {"tokenizer": model.get("tokenizer")}
+    settings = Settings(values, "model.yaml", "NeMo", supplied)
+    spec = provider.read_spec(settings, [provider.class_name(n) for n in (model["config"], model)])
+    tokenizer = replace(
+        _tokenizer(settings, folder / "context"),
+        stop_ids=provider.stop_ids(settings),
+        chat_template=chat_template.read(settings),
+    )
+    padding = provider.read_padding(settings)
+    settings.finish()
+
+    weights = Distributed(folder / "weights")
+    step = step_number(folder.name)
+    return Checkpoint(
+        format=f"NeMo 2 ({weights.backend})",
+        step=weights.common.get("global_step") if step is None else step,
+        spec=spec,
+        inventory=gpt_tensors.name_tensors(weights.shares(), Parallelism(), spec),
+        tokenizer=tokenizer,
+        padding=padding,
+        unknown_settings=settings.unknown(HARMLESS),
+        notes=settings.notes,
+    )
+
+
+def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:
+    def named(key: str) -> str | None:
+        return settings.text((f"tokenizer.{key}.attr", f"tokenizer.{key}"))
+
+    def packed(*keys: str) -> tuple[Place, ...]:
+        places = [find_packed(named(key), [context]) for key in keys]
+        return tuple(place for place in places if place) if all(places) else ()
+
+    if name := named("model_path"):
+        source = TokenizerSource(kind="sentencepiece", named=name, packed=packed("model_path"))
+        return with_special_tokens(source, settings.peek("tokenizer.special_tokens"))
+    if name := named("pretrained_model_name"):
+        source = TokenizerSource(
+            kind="transformers", named=name, packed=packed("pretrained_model_name")
+        )
+        if not source.packed and (pair := packed("vocab_file", "merges_file")):
+            source = TokenizerSource(kind="gpt2", named=name, packed=pair)
+        roles = ("unk", "mask", "pad", "sep", "eos", "bos", "cls")
+        given = {f"{role}_token": settings.text(f"tokenizer.{role}_token") for role in roles}
+        return with_special_tokens(
+            source, given, settings.peek("tokenizer.additional_special_tokens")
+        )
+    kind = (settings.text("tokenizer._target_") or "").rpartition(".")[2]
+    return TokenizerSource(obstacle=f"its class, {kind}, is not supported" if kind else None)

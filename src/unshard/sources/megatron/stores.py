@@ -1,0 +1,141 @@
+"""Megatron's two ways to store weights: a file for each rank, or one distributed folder."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from unshard.containers import torch_zip, zarr
+from unshard.containers.documents import read_json
+from unshard.containers.place import Place
+from unshard.containers.tensor import Tensor
+from unshard.containers.torch_dist import TorchDist
+from unshard.errors import Refusal, damage, some
+from unshard.sources.steps import RANK_FOLDER
+
+_TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state_machine_state")
+
+
+@dataclass
+class Share:
+    """The tensors that one rank holds of one pipeline stage."""
+
+    tensor_rank: int = 0
+    stage: int = 0
+    expert_rank: int = 0
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def wants(self, key: str) -> bool:
+        """Notes the keys that are not part of the model, which are then never opened."""
+        if "_extra_state" in key:
+            self.skipped[key] = "FP8 bookkeeping"
+        elif _TRAINING_STATE.match(key):
+            self.skipped[key] = "training state"
+        return key not in self.skipped
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    expert_tensor: int | None = None
+
+
+def is_distributed(folder: Place) -> bool:
+    return any(n in ("metadata.json", ".metadata") or n.endswith(".distcp") for n in folder.names())
+
+
+class Distributed:
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self.backend = read_json(folder / "metadata.json").get("sharded_backend")
+        if self.backend not in ("torch_dist", "zarr"):
+            raise Refusal(
+                f"{folder} is in the format {self.backend}. Only torch_dist and zarr convert."
+            )
+        self._index = TorchDist(folder) if self.backend == "torch_dist" else None
+        # From megatron-core 0.19 the common state is an item, no longer a file.
+        item = self._index and self._index.saved_object("common_state/shard_0_1")
+        self.has_common_item = bool(item)
+        self.common: dict[str, Any] = item[0] if item else {}
+        if not item and (folder / "common.pt").exists():
+            self.common = torch_zip.load((folder / "common.pt").blob())
+
+    def shares(self) -> list[Share]:
+        share = Share()
+        if self._index:
+            for key in filter(share.wants, self._index.tensor_keys()):
+                share.tensors[key] = self._index.tensor(key)
+        else:
+            for key in filter(share.wants, self.folder.names()):
+                if (self.folder / key).is_dir() and not key.startswith("."):
+                    share.tensors[key] = zarr.open_array(self.folder / key, key)
+        return [share]
+
+
+class RankFiles:
+    """The files of one name in a folder's rank folders, or the one file in the folder itself."""
+
+    def __init__(self, folder: Place, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        ranks = [] if (folder / name).exists() else filter(RANK_FOLDER.fullmatch, folder.names())
+        self._files = {rank: folder / rank / name for rank in ranks} or {"": folder / name}
+        self._saved = {rank: torch_zip.load(file.blob()) for rank, file in self._files.items()}
+        for rank, saved in self._saved.items():
+            if not isinstance(saved, dict):
+                raise damage(self._files[rank], "it holds no dictionary")
+        self.first: dict[str, Any] = next(iter(self._saved.values()))
+        for key in ("iteration", "global_step"):
+            if len(steps := {str(saved.get(key)) for saved in self._saved.values()}) > 1:
+                raise Refusal(
+                    f"The ranks in {folder} are from different steps: {some(sorted(steps))}."
+                )
+
+    def shares(self, sizes: Parallelism) -> list[Share]:
+        ranks = {name: _coordinates(name, sizes) for name in self._saved}
+        self._require_all(set(ranks.values()), sizes)
+        shares = []
+        for name, (tensor_rank, stage, expert_rank) in ranks.items():
+            for virtual, state in enumerate(_state_dicts(self._saved[name])):
+                # Virtual stages go round the pipeline ranks.
+                share = Share(tensor_rank, virtual * sizes.pipeline + stage, expert_rank)
+                for key, value in state.items():
+                    if isinstance(value, torch_zip.SavedTensor) and share.wants(key):
+                        share.tensors[key] = value.open(f"{name}/{key}" if name else key)
+                shares.append(share)
+        return shares
+
+    def _require_all(self, found: set[tuple[int, int, int]], sizes: Parallelism) -> None:
+        counts = (sizes.tensor, sizes.pipeline, sizes.expert)
+        said = "tensor parallel {}, pipeline parallel {} and expert parallel {}".format(*counts)
+        if sizes.expert_tensor not in (None, sizes.tensor):
+            # Experts are then spread in another way, and not every combination is saved.
+            complete = all(len({rank[i] for rank in found}) == n for i, n in enumerate(counts))
+        else:
+            total = sizes.tensor * sizes.pipeline * sizes.expert
+            complete = len(found) == total and found == set(product(*map(range, counts)))
+        if not complete:
+            names = some([name or self.name for name in self._saved], 16)
+            raise Refusal(
+                f"A rank's {self.name} is missing from {self.folder}, or one is too many: the "
+                f"settings say {said}, and there is {names}."
+            )
+
+
+def _coordinates(folder: str, sizes: Parallelism) -> tuple[int, int, int]:
+    numbers = [int(number) for number in re.findall(r"\d+", folder)]
+    if len(numbers) == 2 and sizes.pipeline == 1 and sizes.expert > 1:
+        numbers.insert(1, 0)
+    tensor, pipeline, expert = (*numbers, 0, 0, 0)[:3]
+    return tensor, pipeline, expert
+
+
+def _state_dicts(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if "model0" in saved:
+        count = sum(bool(re.fullmatch(r"model\d+", key)) for key in saved)
+        return [saved[f"model{index}"] for index in range(count)]
+    return [saved.get("state_dict") or saved.get("model") or saved]

@@ -1,0 +1,213 @@
+"""A training config, read key by key: typed, with defaults, and with each value's origin."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from unshard.errors import Causes
+
+T = TypeVar("T")
+Keys = str | tuple[str, ...]  # several spellings; the first that is held wins
+REQUIRED: Any = object()
+_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """Settings that come from the user, under the framework's own names."""
+
+    stated: Mapping[str, Any] = field(default_factory=dict)  # --set: may not contradict
+    fallback: Mapping[str, Any] = field(default_factory=dict)  # a given config.json: gives way
+
+
+class Settings:
+    """Bad values become causes and read as placeholders, so that one run names them all."""
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        file: str,
+        framework: str,
+        supplied: Supplied,
+        root: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.values = values
+        self.causes = Causes()
+        self.notes: list[str] = []
+        self.file = file
+        self._framework = framework
+        self._supplied = supplied
+        self._root = root or {}  # the whole training config, for references
+        self._asked: set[str] = set()
+        self._used_statements: set[str] = set()
+        self._trail: list[str] = []
+
+    def get(self, keys: Keys, default: Any = None, *, assumed: bool = False) -> Any:
+        value, origin = self._find(keys)
+        if value is None:
+            key = _first(keys)
+            if default is REQUIRED:
+                self.refuse(f"{self.file} does not give {key}. Pass --set {key}=VALUE.")
+                return None
+            label = "assumed" if assumed else "default"
+            value, origin = default, f"{self._framework} {label}: {key} = {show(default)}"
+        self._trail.append(origin)
+        return value
+
+    def peek(self, keys: Keys, default: Any = None) -> Any:
+        """Reads a setting that is the origin of no config value."""
+        value = self._find(keys)[0]
+        return default if value is None else value
+
+    def number(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> float:
+        value = self.get(keys, default, assumed=assumed)
+        try:
+            if not isinstance(value, bool) and 0 < float(value) < math.inf:
+                return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        return self._wrong(keys, value, "a number above zero", 1.0)
+
+    def integer(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> int:
+        value = self.number(keys, default, assumed=assumed)
+        if value.is_integer() and value < 1 << 31:
+            return int(value)
+        return self._wrong(keys, value, "a whole number of a usual size", 1)
+
+    def flag(self, keys: Keys, default: bool = False, *, assumed: bool = False) -> bool:
+        value = self.get(keys, default, assumed=assumed)
+        return bool(value) if value in (0, 1) else self._wrong(keys, value, "true or false", False)
+
+    def choice(self, keys: Keys, default: str, meanings: Mapping[str, T]) -> T:
+        value = self.get(keys, default)
+        for name, meaning in meanings.items():
+            if isinstance(value, str) and value.lower() == name.lower():
+                return meaning
+        self.refuse(f"{_first(keys)} is {show(value)}. Only {', '.join(meanings)} convert.")
+        return next(iter(meanings.values()))
+
+    def text(self, keys: Keys) -> str | None:
+        value = self._find(keys, strict=False)[0]
+        return value if isinstance(value, str) and value else None
+
+    def count(self, keys: Keys) -> int:
+        """A number of things, which may be none."""
+        return self.integer(keys) if self.peek(keys) else 0
+
+    def require_off(self, key: str, *off: object, why: str = "", default: object = None) -> None:
+        value = self.peek(key, default)
+        if value is not None and value not in (off or (False, "", [], {})):
+            reason = why or "That changes the math in a way that no supported class has."
+            self.refuse(f"{key} is {show(value)}. {reason}")
+
+    def refuse(self, cause: str) -> None:
+        self.causes.append(cause)
+
+    def take_origin(self) -> str:
+        """Where the values read since the last call came from."""
+        trail, self._trail = self._trail, []
+        return "; ".join(dict.fromkeys(trail)) or f"fixed in {self._framework}"
+
+    def finish(self) -> None:
+        for key in self._supplied.stated.keys() - self._used_statements:
+            self.refuse(f"--set {key}: no setting of that name bears on this checkpoint's math.")
+        self.causes.refuse_if_any()
+
+    def unknown(self, harmless: re.Pattern[str], sections: Collection[str] = ()) -> list[str]:
+        keys = [str(key) for key in self.values if key not in sections]
+        for section in sections:
+            if isinstance(self.values.get(section), dict):
+                keys += [f"{section}.{key}" for key in self.values[section]]
+        asked = self._asked | {key.partition(".")[0] for key in self._asked}
+        return sorted(
+            key for key in keys if key not in asked and not harmless.search(key.rpartition(".")[2])
+        )
+
+    def _find(self, keys: Keys, strict: bool = True) -> tuple[Any, str]:
+        keys = (keys,) if isinstance(keys, str) else keys
+        self._asked.update(keys)
+        held = ((key, self._resolve(self.values, key.split("."), 0)) for key in keys)
+        key, value = next((pair for pair in held if pair[1] is not None), (keys[0], None))
+        open_ended = isinstance(value, str) and (value == "???" or value.startswith("${"))
+
+        for name, stated in self._supplied.stated.items():
+            if any(_names_the_same(name, spelling) for spelling in keys):
+                self._used_statements.add(name)
+                if value is not None and not open_ended and show(value) != show(stated):
+                    self.refuse(
+                        f"--set {name}={show(stated)} contradicts {self.file}, where {key} is "
+                        f"{show(value)}. --set only supplies what a checkpoint lacks."
+                    )
+                return stated, f"--set {name} = {show(stated)}"
+        if open_ended and strict:
+            self.refuse(f"{key} is {value}, which is never evaluated. Pass --set {key}=VALUE.")
+            return None, ""
+        if value is None and (given := self._supplied.fallback.get(key)) is not None:
+            return given, f"the given config.json: {key} = {show(given)}"
+        return value, f"{self.file}: {key} = {show(value)}"
+
+    def _resolve(self, tree: Any, path: list[str], depth: int) -> Any:
+        """Follows OmegaConf's references to other keys. Resolvers such as oc.env stay text."""
+        node = tree
+        for index, name in enumerate(path):
+            node = node.get(name) if isinstance(node, Mapping) else None
+            if isinstance(node, str) and depth < 5 and (match := _REFERENCE.fullmatch(node)):
+                dots, target = len(match[1]), match[2].split(".")
+                if dots:
+                    starts = [(tree, path[: max(0, index + 1 - dots)] + target)]
+                else:
+                    inside = target[1:] if target[0] in ("model", "cfg") else target
+                    starts = [(self._root, target), (self.values, inside)]
+                found = (self._resolve(start, route, depth + 1) for start, route in starts)
+                node = next((value for value in found if value is not None), node)
+            if isinstance(node, str) and node.startswith("${"):
+                break
+        return node
+
+    def _wrong(self, keys: Keys, value: Any, expected: str, placeholder: T) -> T:
+        if value is not None:
+            self.refuse(f"{_first(keys)} is {show(value)}, which is not {expected}.")
+        return placeholder
+
+
+class Findings(dict[str, Any]):
+    """The fields of a spec. Storing one records the settings that were read to get it."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.origins: dict[str, str] = {}
+        self._settings = settings
+        settings.take_origin()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.origins[name] = self._settings.take_origin()
+
+    def put(self, origin: str, **values: Any) -> None:
+        self.update(values)
+        self.origins.update(dict.fromkeys(values, origin))
+
+
+def show(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    if isinstance(value, Mapping):
+        return "set"  # a section may hold paths and secrets
+    try:
+        return json.dumps(value, default=repr, ensure_ascii=False)[:120]
+    except (TypeError, ValueError, RecursionError):
+        return "unreadable"
+
+
+def _first(keys: Keys) -> str:
+    return keys if isinstance(keys, str) else keys[0]
+
+
+def _names_the_same(stated: str, key: str) -> bool:
+    """`activation` reaches `encoder.activation`, and `T5Config.num_heads` reaches `num_heads`."""
+    return f".{key}".endswith(f".{stated}") or bool(
+        re.search(rf"[A-Z]\w*\.{re.escape(key)}$", stated)
+    )

@@ -1,0 +1,1 @@
+"""T5X and Flaxformer."""

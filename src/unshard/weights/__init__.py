@@ -1,0 +1,1 @@
+"""The layout operations, the plan and the safetensors writer."""

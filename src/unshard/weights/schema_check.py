@@ -1,0 +1,32 @@
+"""Runs the schemas in a second process, where importing pandera cannot hold up the copy."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+from unshard.errors import Refusal
+
+
+class SchemaCheck:
+    """Starts at once. It waits for the manifests, and ends when their pipe closes."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "unshard.weights.schemas"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def require(self, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
+        answer, errors = self._process.communicate(json.dumps([source, target]))
+        if self._process.returncode:
+            raise RuntimeError(f"The schema check could not run:\n{errors}")
+        if violations := json.loads(answer):
+            raise Refusal(*violations)
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()

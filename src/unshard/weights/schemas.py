@@ -1,0 +1,82 @@
+"""pandera schemas of the manifests. As a program, it checks those on its standard input."""
+
+import json
+import sys
+from typing import Any
+
+import pandas as pd
+import pandera.pandas as pa
+
+from unshard.containers.dtypes import FLOATS
+
+_NAME = pa.Column(str, pa.Check.str_length(min_value=1))
+_SHAPE = pa.Column(object, pa.Check(lambda shape: all(n >= 0 for n in shape), element_wise=True))
+
+
+def source_schema(used_roles: set[str]) -> pa.DataFrameSchema:
+    return pa.DataFrameSchema(
+        {
+            "key": _NAME,
+            "role": pa.Column(str),
+            "rank": pa.Column(int, pa.Check.ge(0)),
+            "dtype": pa.Column(str),
+            "shape": _SHAPE,
+            "dropped": pa.Column(str),
+        },
+        checks=[
+            pa.Check(
+                lambda rows: rows["role"].isin(used_roles) ^ (rows["dropped"] != ""),
+                error="each tensor is either used or dropped with a reason",
+            ),
+            pa.Check(
+                lambda rows: rows["dtype"].isin(FLOATS) | (rows["dropped"] != ""),
+                error="each used tensor has a known dtype",
+            ),
+            pa.Check(
+                lambda rows: ~rows.duplicated(["role", "rank"]) | (rows["role"] == ""),
+                error="each rank holds one piece of a role",
+            ),
+        ],
+        strict=True,
+    )
+
+
+def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
+    return pa.DataFrameSchema(
+        {
+            "key": pa.Column(str, unique=True),
+            "dtype": pa.Column(str, pa.Check.isin(FLOATS)),
+            "shape": _SHAPE,
+            "implied_shape": _SHAPE,
+            "file": _NAME,
+            "role": pa.Column(
+                str, pa.Check.isin([*stored_roles, ""], error="its source is stored")
+            ),
+            "source_key": pa.Column(str),
+            "how": _NAME,
+        },
+        checks=pa.Check(
+            lambda rows: rows["shape"] == rows["implied_shape"],
+            error="each shape is what the config implies",
+        ),
+        strict=True,
+    )
+
+
+def violations(source: list[dict[str, Any]], target: list[dict[str, Any]]) -> list[str]:
+    found: list[str] = []
+    for name, rows, schema in [
+        ("source", source, source_schema({row["role"] for row in target} - {""})),
+        ("target", target, target_schema({row["role"] for row in source})),
+    ]:
+        try:
+            schema.validate(pd.DataFrame(rows), lazy=True)
+        except pa.errors.SchemaErrors as error:
+            for _, case in error.failure_cases.drop_duplicates("check").iterrows():
+                where = "" if pd.isna(case["index"]) else f" at {rows[int(case['index'])]['key']}"
+                found.append(f"The {name} manifest breaks its schema{where}: {case['check']}.")
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(violations(*json.load(sys.stdin))))

@@ -1,0 +1,90 @@
+"""One safetensors file, filled in any order by several threads."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from unshard.containers.blob import write_at
+from unshard.containers.checksum import Ledger
+from unshard.containers.dtypes import Array
+from unshard.containers.place import open_place
+from unshard.weights.plan import Output, Shard
+
+WRITE_BACK_BYTES = 8 << 20
+
+
+class ShardFile:
+    """Open only from its first write to its last, after which it is synced and reported."""
+
+    def __init__(self, shard: Shard, folder: Path, finished: Callable[[str, int], None]) -> None:
+        self.written = 0
+        self._shard = shard
+        self._path = folder / shard.file
+        self._finished = finished
+        self._offsets = {output.rule.target: offset for offset, output in shard.outputs}
+        self._missing = {output.rule.target: output.nbytes for _, output in shard.outputs}
+        self._ledger = Ledger()
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+
+    def write(self, output: Output, row: int, column: int, values: Array) -> None:
+        """Writes a box of the output, whose first element is at (row, column)."""
+        descriptor = self._open()
+        pitch = output.nbytes // output.rule.shape[0]
+        start = self._offsets[output.rule.target] + row * pitch + column * values.itemsize
+        data = values.reshape(-1).view(np.uint8).data
+        width = len(data) // len(values)
+        if width == pitch:
+            self._ledger.note(start, data)
+            write_at(descriptor, data, start)
+        else:
+            for index in range(len(values)):
+                write_at(
+                    descriptor, data[index * width : (index + 1) * width], start + index * pitch
+                )
+        self._account(output, start, len(data), whole_rows=width == pitch)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _open(self) -> int:
+        with self._lock:
+            if self._descriptor is None:
+                self._path.unlink(missing_ok=True)  # it may be a hard link to a published file
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+                os.ftruncate(self._descriptor, self._shard.size)
+                write_at(self._descriptor, memoryview(self._shard.header), 0)
+                self.written = len(self._shard.header)
+            return self._descriptor
+
+    def _account(self, output: Output, start: int, size: int, whole_rows: bool) -> None:
+        name = output.rule.target
+        with self._lock:
+            self._missing[name] -= size
+            tensor_is_whole = self._missing[name] == 0
+        first = self._offsets[name]
+        if whole_rows and (start + size) // WRITE_BACK_BYTES > start // WRITE_BACK_BYTES:
+            # The stretch before the last, which other threads have by now filled.
+            self._start_write_back(
+                (start // WRITE_BACK_BYTES - 1) * WRITE_BACK_BYTES, WRITE_BACK_BYTES
+            )
+        elif tensor_is_whole and not whole_rows:
+            self._start_write_back(first, output.nbytes)
+        with self._lock:
+            self.written += size
+            file_is_whole = self.written == self._shard.size
+        if file_is_whole:
+            checksum = self._ledger.total(open_place(self._path).blob())
+            os.fsync(self._open())
+            self.close()
+            self._finished(self._shard.file, checksum)
+
+    def _start_write_back(self, start: int, size: int) -> None:
+        """Linux takes this advice by starting to write; the pages themselves stay cached."""
+        if start >= 0 and size >= 1 << 20 and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._open(), start, size, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,58 @@
+"""Threads for work that releases the GIL: reads, writes, checksums, decompression and numpy."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+
+Job = Callable[[], object]
+MOST_THREADS = 16
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None) -> None:
+    """Starts the jobs in order. A failure or an interrupt lets only the running ones finish."""
+    queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+
+    def work() -> None:
+        while not stop.is_set():
+            with lock:
+                job = next(queue, None)
+            if job is None:
+                return
+            job()
+
+    count = min(cores() + 1, MOST_THREADS)  # one more, for the time spent waiting on the disk
+    with ThreadPoolExecutor(count) as pool:
+        pending = {pool.submit(work) for _ in range(count)}
+        try:
+            while pending:
+                done, pending = wait(pending, 0.2, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                tick()
+        finally:
+            stop.set()
+
+
+class MemoryBudget:
+    def __init__(self, limit: int) -> None:
+        self._limit = self._free = limit
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        size = min(size, self._limit)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()

@@ -1,0 +1,118 @@
+"""Carries out the plan: each source byte is read once, and each output byte written once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from unshard.containers import dtypes, strided
+from unshard.containers.storage import PackedStorage
+from unshard.containers.tensor import Chunk, Tensor
+from unshard.weights import arithmetic
+from unshard.weights.plan import Output, Shard, storages_of
+from unshard.weights.shard_file import ShardFile
+from unshard.weights.workers import Job, MemoryBudget, run_all
+
+COPY_BYTES = 2 << 20  # a block stays in the cache from its read, through its checksum, to its write
+COMPUTE_ELEMENTS = 1 << 17
+TRANSPOSE_BYTES = 32 << 20
+MEMORY_BYTES = 280 << 20  # for whole chunks and transposed bands, over all threads
+
+Placement = tuple[ShardFile, Output, Chunk]
+
+
+def write_shards(
+    shards: list[Shard],
+    folder: Path,
+    finished: Callable[[str, int], None],
+    progress: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Calls `finished` with the name and CRC-32 of each file, once it is whole and synced."""
+    files = [ShardFile(shard, folder, finished) for shard in shards]
+    try:
+        run_all(_jobs(shards, files), lambda: progress(sum(file.written for file in files)))
+    finally:
+        for file in files:
+            file.close()
+    verify_source(shards)
+
+
+def verify_source(shards: list[Shard]) -> None:
+    """Settles the stored checksums. It reads only what the copy did not."""
+    tensors = (output.tensor for shard in shards for _, output in shard.outputs)
+    run_all(storage.verify for storage in storages_of(tensors))
+
+
+def _jobs(shards: list[Shard], files: list[ShardFile]) -> Iterator[Job]:
+    """Plain bytes are fetched for each output block. A compressed chunk is unpacked once, and
+    handed out to all the outputs that it feeds: with scanned layers, one for each layer."""
+    budget = MemoryBudget(MEMORY_BYTES)
+    packed: dict[PackedStorage, list[Placement]] = defaultdict(list)
+    for shard, file in zip(shards, files, strict=True):
+        for _, output in shard.outputs:
+            chunks = output.tensor.chunks
+            storages = [chunk.storage for chunk in chunks]
+            small = [s for s in storages if isinstance(s, PackedStorage) and s.fits_in_memory]
+            if len(small) == len(chunks):
+                for storage, chunk in zip(small, chunks, strict=True):
+                    packed[storage].append((file, output, chunk))
+            elif _lies_by_column(chunks[0]):
+                yield from _band_jobs(file, output, budget)
+            else:
+                for rows, block in output.tensor.blocks(_block_elements(output)):
+                    yield partial(_fetch, file, output, rows.start, block)
+    for storage, placements in packed.items():
+        yield partial(_hand_out, storage, placements, budget)
+
+
+def _lies_by_column(chunk: Chunk) -> bool:
+    return len(chunk.shape) == 2 and chunk.strides[1] > chunk.strides[0]
+
+
+def _block_elements(output: Output) -> int:
+    if arithmetic.changes_values(output):
+        return COMPUTE_ELEMENTS
+    return COPY_BYTES // dtypes.itemsize(output.dtype)
+
+
+def _fetch(file: ShardFile, output: Output, row: int, block: Tensor) -> None:
+    file.write(output, row, 0, arithmetic.compute(output, block.read()))
+
+
+def _band_jobs(file: ShardFile, output: Output, budget: MemoryBudget) -> Iterator[Job]:
+    """A transposed matrix goes in large bands, so that neither reads nor writes are tiny."""
+
+    def transpose(row: int, column: int, band: Tensor) -> None:
+        with budget.holding(band.nbytes):
+            _write_view(file, output, row, column, band.transpose().read().T)
+
+    elements = TRANSPOSE_BYTES // dtypes.itemsize(output.tensor.dtype)
+    rows, columns = output.rule.shape
+    height = min(rows, max(1 << 14, elements // columns))
+    width = max(1, elements // height)
+    for column in range(0, columns, width):
+        strip = output.tensor.slice(1, column, min(column + width, columns))
+        for row in range(0, rows, height):
+            yield partial(transpose, row, column, strip.slice(0, row, min(row + height, rows)))
+
+
+def _hand_out(storage: PackedStorage, placements: list[Placement], budget: MemoryBudget) -> None:
+    with budget.holding(storage.size + storage.blob.size):
+        data = memoryview(storage.unpack())
+        for file, output, chunk in placements:
+            carrier = dtypes.CARRIERS[output.tensor.dtype]
+            values = strided.view(data, carrier, chunk.offset, chunk.shape, chunk.strides)
+            row, column = (*chunk.origin, 0)[:2]
+            _write_view(file, output, row, column, values)
+
+
+def _write_view(file: ShardFile, output: Output, row: int, column: int, view: dtypes.Array) -> None:
+    step = max(1, _block_elements(output) * len(view) // view.size)
+    for start in range(0, len(view), step):
+        block = view[start : start + step]
+        if not block.flags.c_contiguous:
+            block, scattered = np.empty(block.shape, block.dtype), block
+            strided.copy(scattered, block)
+        file.write(output, row + start, column, arithmetic.compute(output, block))

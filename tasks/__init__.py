@@ -1,0 +1,5 @@
+"""One thin Prefect task for each step, with its artifacts."""
+
+from unshard.privacy import switch_telemetry_off
+
+switch_telemetry_off()

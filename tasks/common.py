@@ -1,0 +1,81 @@
+"""What the tasks share: their retry rule, and how they show things on Prefect's page."""
+
+import errno
+import html
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar, cast
+from uuid import UUID
+
+from prefect import Task, task
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+from prefect.cache_policies import NO_CACHE
+
+from unshard.pipeline import progress
+
+P = ParamSpec("P")
+R = TypeVar("R")
+RETRY_SECONDS = [2.0, 10.0, 30.0]
+SECONDS_BETWEEN_UPDATES = 3  # an update blocks for a moment
+MOST_ROWS = 1000
+STARTED: list[UUID] = []  # the task runs of this process, whose records may still be on their way
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG)
+
+
+def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+    # Prefect's cache keys see only a path's text, so they would serve stale results.
+    return task(
+        name=name,
+        task_run_name=name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        on_running=[lambda task, task_run, state: STARTED.append(task_run.id)],
+        retries=len(RETRY_SECONDS),
+        retry_delay_seconds=RETRY_SECONDS,
+        retry_condition_fn=lambda task, task_run, state: is_passing_fault(state.data),
+    )
+
+
+def is_passing_fault(error: object) -> bool:
+    wrong_place = PermissionError | FileExistsError | NotADirectoryError | IsADirectoryError
+    return (
+        isinstance(error, OSError)
+        and not isinstance(error, wrong_place)
+        and error.errno not in _LASTING
+    )
+
+
+@contextmanager
+def progress_bar(step_name: str) -> Iterator[None]:
+    artifact = cast(
+        UUID, create_progress_artifact(0, key=f"{step_name}-progress", description=step_name)
+    )
+    last_update = time.monotonic()
+
+    def update(name: str, done: float) -> None:
+        nonlocal last_update
+        if name == step_name and time.monotonic() - last_update > SECONDS_BETWEEN_UPDATES:
+            update_progress_artifact(artifact, 100 * done)
+            last_update = time.monotonic()
+
+    with progress.listening(update):
+        yield
+    update_progress_artifact(artifact, 100)
+
+
+def show_table(key: str, title: str, rows: list[dict[str, Any]]) -> None:
+    cut = f" (the first {MOST_ROWS} of {len(rows)})" if len(rows) > MOST_ROWS else ""
+    cells = [{column: str(value) for column, value in row.items()} for row in rows[:MOST_ROWS]]
+    create_table_artifact(cells, key=key, description=title + cut)
+
+
+def show_text(key: str, heading: str, text: str) -> None:
+    plain = re.sub(r"([\\`*_\[\]])", r"\\\1", html.escape(text, quote=False))
+    create_markdown_artifact(f"### {heading}\n\n{plain}", key=key, description=heading)

@@ -1,0 +1,26 @@
+from unshard.errors import ParityFailure
+from unshard.parity.verdict import PROOFS
+from unshard.pipeline.conversion import Conversion
+from unshard.tasks.common import progress_bar, show_table, show_text, step
+
+
+@step("parity")
+def check_parity(conversion: Conversion) -> None:
+    try:
+        with progress_bar("parity"):
+            conversion.check_parity()
+    except ParityFailure as failure:
+        show_text("parity-verdict", "Parity failed", str(failure))
+        raise
+    verdict = conversion.verdict
+    if verdict.proof == "none":
+        show_text("parity-verdict", "Unproven", "Parity was switched off.")
+        return
+    finding = (
+        f"The model {PROOFS[verdict.proof]}. Largest relative error: {verdict.largest_error:.1e}."
+    )
+    show_text("parity-verdict", "Parity passed", finding)
+    rows = [
+        {"block": c.block, "probe": c.probe, "error": f"{c.error:.1e}"} for c in verdict.by_block()
+    ]
+    show_table("parity-blocks", "Each block's worst probe", rows)

@@ -1,0 +1,58 @@
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+import unshard
+from tests.support.cases import case
+from unshard.pipeline import conversion
+from unshard.privacy import switch_telemetry_off
+from unshard.weights import schemas
+
+switch_telemetry_off()
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
+    os.environ.pop(name, None)
+
+common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=60, **common)
+settings.register_profile("long", max_examples=20_000, **common)
+settings.load_profile("quick")
+
+
+class SchemasInProcess:
+    """The real schemas, without a second process for each of hundreds of conversions."""
+
+    def require(self, source, target):
+        assert schemas.violations(source, target) == []
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(autouse=True, scope="session")
+def schemas_in_process():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(conversion, "SchemaCheck", SchemasInProcess)
+        yield
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """A fixture's conversion, proven and shared. Copy the folder before changing it."""
+
+    @functools.cache
+    def convert(name):
+        out = tmp_path_factory.mktemp(name) / "out"
+        return unshard.convert(
+            case(name).source, out, expect=case(name).expected, **case(name).options
+        )
+
+    return convert

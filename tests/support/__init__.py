@@ -1,0 +1,1 @@
+"""Test-only code: fixtures, writers of the source formats, and planted faults."""
