@@ -41,4 +41,4 @@ def write_shard(source: str, options: dict[str, Any], root: str, file: str, key:
     if build.resume_key(job) != key:
         raise Refusal("A worker sees another checkpoint, or runs another version of unshard.")
     shards = [shard for shard in job.target.plan.shards if shard.file == file]
-    return build.write_shards(shards, Workspace(Path(root)), key, lambda _: None)[file]
+    return build.write_shards(job, shards, Workspace(Path(root)), key, lambda _: None)[file]

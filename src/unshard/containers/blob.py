@@ -1,6 +1,7 @@
 """Byte ranges: the one interface through which every container reads."""
 
 import io
+import mmap
 import os
 import tempfile
 import threading
@@ -82,6 +83,15 @@ class Scratch:
     def read_into(self, offset: int, buffer: memoryview) -> int:
         assert self._file is not None
         return os.preadv(self._file.fileno(), [buffer], offset)
+
+    def map(self, offset: int, size: int) -> memoryview:
+        """Unmapped again as soon as the view is dropped."""
+        assert self._file is not None
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(
+            self._file.fileno(), lead + size, prot=mmap.PROT_READ, offset=offset - lead
+        )
+        return memoryview(pages)[lead:]
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:

@@ -13,6 +13,8 @@ SMALLEST_PIECE = 4096  # below this, reading again costs less than keeping track
 class Ledger:
     """Notes the checksum of each piece, so that the whole needs no second pass."""
 
+    __slots__ = ("_pieces",)
+
     def __init__(self) -> None:
         self._pieces: dict[int, tuple[int, int]] = {}  # start -> size, checksum
 

@@ -17,6 +17,8 @@ LARGEST_IN_MEMORY = 72 << 20  # T5X cuts its chunks at 64 MiB
 class Storage:
     """Plain bytes. Their checksum is taken as they pass."""
 
+    __slots__ = ("_ledger", "_measured", "_stored", "blob", "size")
+
     def __init__(self, blob: Blob, stored_checksum: int | None = None) -> None:
         self.blob = blob
         self.size = blob.size
@@ -56,7 +58,7 @@ class PackedStorage(Storage):
         self.size = size
         self._codec = codec
         self._scratch = scratch
-        self._unpacked: Blob | None = None
+        self._start: int | None = None
         self._lock = threading.Lock()
 
     @property
@@ -82,11 +84,23 @@ class PackedStorage(Storage):
         self._require_size(len(data))
         return data
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
+    def keep(self, unpacked: bytes | bytearray | None = None) -> int:
+        """Where the unpacked bytes start in the scratch file. They are put there only once."""
         with self._lock:
-            if self._unpacked is None:
-                self._unpacked = self._spill()
-        self._unpacked.read_into(offset, buffer)
+            if self._start is None:
+                start = self._scratch.reserve(self.size)
+                if self.fits_in_memory:
+                    self._scratch.write(start, unpacked or self.unpack())
+                else:
+                    self._stream_to(start)
+                self._start = start
+            return self._start
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        Blob(self.blob.name, self._scratch, self.keep(), self.size).read_into(offset, buffer)
+
+    def map(self, offset: int, size: int) -> memoryview:
+        return self._scratch.map(self.keep() + offset, size)
 
     def _decode(self, packed: memoryview) -> bytes | bytearray:
         if self._codec == "gzip":
@@ -98,18 +112,13 @@ class PackedStorage(Storage):
         # One byte more than expected, to notice a frame that holds too much.
         return zstandard.ZstdDecompressor().stream_reader(packed).read(self.size + 1)
 
-    def _spill(self) -> Blob:
-        start = self._scratch.reserve(self.size)
-        if self.fits_in_memory:
-            self._scratch.write(start, self.unpack())
-        else:
-            done = 0
-            with parsing(self.blob.name), open_stream(self.blob, self._codec) as stream:
-                while (block := stream.read(4 << 20)) and done + len(block) <= self.size:
-                    self._scratch.write(start + done, block)
-                    done += len(block)
-            self._require_size(done + len(block))
-        return Blob(self.blob.name, self._scratch, start, self.size)
+    def _stream_to(self, start: int) -> None:
+        done = 0
+        with parsing(self.blob.name), open_stream(self.blob, self._codec) as stream:
+            while (block := stream.read(4 << 20)) and done + len(block) <= self.size:
+                self._scratch.write(start + done, block)
+                done += len(block)
+        self._require_size(done + len(block))
 
     def _require_size(self, size: int) -> None:
         if size != self.size:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from unshard.containers.dtypes import Array
-from unshard.containers.storage import Storage
+from unshard.containers.storage import PackedStorage, Storage
 
 WORTH_ONE_READ = 32 << 10
 LARGEST_SPAN = 4 << 20
+LARGEST_MAP = 16 << 20
 TRANSPOSE_BAND = 16  # source rows whose cache lines stay hot; five times faster than one copy
 
 
@@ -41,6 +42,13 @@ def fill(target: Array, storage: Storage, offset: int, strides: Sequence[int]) -
         storage.read_into(offset * size, target.reshape(-1).view(np.uint8).data)
         return
     spanned = span(target.shape, strides) * size
+    if isinstance(storage, PackedStorage) and spanned <= LARGEST_MAP:
+        # One layer of a scanned array is thousands of short runs, too many to read one by one.
+        copy(
+            view(storage.map(offset * size, spanned), target.dtype, 0, target.shape, strides),
+            target,
+        )
+        return
     if spanned <= max(WORTH_ONE_READ, min(2 * target.nbytes, LARGEST_SPAN)):
         buffer = np.empty(spanned, np.uint8).data
         storage.read_into(offset * size, buffer)

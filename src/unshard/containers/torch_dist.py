@@ -3,14 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import product
 from typing import Any
 
 from unshard.containers import limits, torch_zip
 from unshard.containers.blob import Blob
-from unshard.containers.place import Place
+from unshard.containers.place import Place, is_remote
+from unshard.containers.storage import Storage
 from unshard.containers.tensor import Chunk, Shape, Tensor
+from unshard.containers.torch_zip import SavedTensor
 from unshard.containers.unpickle import unpickle
 from unshard.errors import damage, parsing
 
@@ -53,8 +56,11 @@ class TorchDist:
             items = [self._item(key, origin) for origin, _ in boxes]
 
         def find() -> Iterator[Chunk]:
-            for (origin, sizes), item in zip(boxes, items, strict=True):
-                yield _chunk(key, item, dtype, origin, sizes)
+            read = _ItemReader(key, dtype).chunk
+            if is_remote(self._index.name):  # each item costs a few round trips
+                with ThreadPoolExecutor(16) as pool:
+                    return iter(list(pool.map(read, items, boxes)))
+            return map(read, items, boxes)
 
         return Tensor(key, dtype, shape, find)
 
@@ -66,11 +72,32 @@ class TorchDist:
             return self._file(item["relative_path"]).part(item["offset"], item["length"])
 
 
-def _chunk(key: str, item: Blob, dtype: str, origin: Shape, sizes: Shape) -> Chunk:
-    saved = torch_zip.load(item)
-    if not isinstance(saved, torch_zip.SavedTensor) or (saved.dtype, saved.shape) != (dtype, sizes):
-        raise damage(item.name, f"a chunk of {key} is not what .metadata describes")
-    return saved.open(key).chunks[0]._replace(origin=origin)
+class _ItemReader:
+    """Items of one shape start with the same bytes, so only the first needs its zip parsed."""
+
+    def __init__(self, key: str, dtype: str) -> None:
+        self._key = key
+        self._dtype = dtype
+        self._known: dict[tuple[int, Shape], tuple[bytes, Chunk]] = {}
+
+    def chunk(self, item: Blob, box: Box) -> Chunk:
+        origin, sizes = box
+        if known := self._known.get((item.size, sizes)):
+            head, model = known
+            if item.head(len(head)) == head:
+                data = item.part(len(head), model.storage.size)
+                if checksum := torch_zip.checksum_after(item, data):
+                    return Chunk(
+                        origin, sizes, Storage(data, checksum), model.offset, model.strides
+                    )
+
+        saved = torch_zip.load(item)
+        if not isinstance(saved, SavedTensor) or (saved.dtype, saved.shape) != (self._dtype, sizes):
+            raise damage(item.name, f"a chunk of {self._key} is not what .metadata describes")
+        chunk = saved.open(self._key).chunks[0]._replace(origin=origin)
+        if not known:
+            self._known[item.size, sizes] = item.head(chunk.storage.blob.start - item.start), chunk
+        return chunk
 
 
 def _tiles(boxes: list[Box], shape: Shape) -> bool:

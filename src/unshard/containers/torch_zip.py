@@ -67,6 +67,12 @@ def load(blob: Blob) -> Any:
         return unpickle(blob.name, archive.read("data.pkl"), rebuilders)
 
 
+def checksum_after(archive: Blob, member: Blob) -> int | None:
+    """torch repeats a member's CRC-32 in a descriptor behind its bytes."""
+    descriptor = archive.read(member.start - archive.start + member.size, 8)
+    return int.from_bytes(descriptor[4:], "little") if descriptor[:4] == b"PK\x07\x08" else None
+
+
 def torch_dtype(pickled: Any) -> str:
     return str(pickled.pickled_name).removeprefix("torch.")
 

@@ -42,7 +42,7 @@ def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def times_transposed(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.Tensor:
     """x Wᵀ, for a matrix stored as [out, in]."""
-    inputs = x.reshape(-1, x.shape[-1]).T
+    inputs = x.reshape(-1, x.shape[-1]).T.contiguous()
     result = x.new_empty(stored.shape[0], inputs.shape[1])
     for rows, block in stored.blocks(BLOCK_ELEMENTS):
         torch.mm(adjust(load(block, x.device)), inputs, out=result[rows])

@@ -28,11 +28,11 @@ def remap(job: Job, workspace: Workspace, elsewhere: Elsewhere | None = None) ->
         workspace.require_space(sum(shard.size for shard in shards))
         if elsewhere:
             return written | elsewhere([shard.file for shard in shards], key)
-        return written | write_shards(shards, workspace, key, advance)
+        return written | write_shards(job, shards, workspace, key, advance)
 
 
 def write_shards(
-    shards: list[Shard], workspace: Workspace, key: str, advance: Callable[[float], None]
+    job: Job, shards: list[Shard], workspace: Workspace, key: str, advance: Callable[[float], None]
 ) -> dict[str, int]:
     written: dict[str, int] = {}
 
@@ -41,7 +41,8 @@ def write_shards(
         written[file] = checksum
 
     total = max(1, sum(shard.size for shard in shards))
-    writer.write_shards(shards, workspace.model, finished, lambda done: advance(done / total))
+    read_again = not job.options.no_parity
+    writer.write_shards(shards, workspace.model, finished, lambda n: advance(n / total), read_again)
     return written
 
 

@@ -85,7 +85,9 @@ class Conversion:
             self.reused = self._holds_this_conversion()
 
     def remap(self, elsewhere: build.Elsewhere | None = None) -> None:
-        if not self.reused:
+        if self.reused:
+            return
+        with proof.importing_meanwhile(self.job.options):
             self._shard_checksums = build.remap(self.job, self.workspace, elsewhere)
 
     def export_tokenizer(self) -> None:

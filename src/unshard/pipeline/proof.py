@@ -1,7 +1,11 @@
 """The parity step: opens both sides, and hands them to the gate."""
 
 import hashlib
+import importlib
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +22,17 @@ from unshard.tokenizer import transformers_folder
 from unshard.weights import writer
 
 _VOCABULARY_FILES = {"tokenizer.json", "vocab.json", "vocab.txt", *transformers_folder.MODEL_FILES}
+
+
+@contextmanager
+def importing_meanwhile(options: Options) -> Iterator[None]:
+    """torch and Transformers take seconds to import, and the copy leaves the interpreter idle."""
+    if options.no_parity:
+        yield
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module, "unshard.parity.gate")
+        yield
 
 
 def has_tokenizer(folder: Place) -> bool:
@@ -52,6 +67,8 @@ def prove(job: Job, folder: Place) -> Verdict:
         return Verdict()
     target, ids = job.target, job.target.special_ids
     with progress.step("parity") as advance, tempfile.TemporaryDirectory() as scratch:
+        with importing_meanwhile(job.options):
+            writer.unpack_source(target.plan.shards)
         from unshard.parity import gate
         from unshard.parity.text import TextFacts
 

@@ -53,8 +53,6 @@ def special_ids(
         vocabulary, origin = tokenizer.vocabulary, "the tokenizer"
         ids = {role: vocabulary.role_id(role) for role in roles}
         stops += vocabulary.stop_ids
-        if source.default_ids:  # T5X pads with 0, whatever the vocabulary says
-            ids["pad"] = source.default_ids["pad"]
     elif not ids and given:
         ids, origin = (
             {role: given.get(f"{role}_token_id") for role in roles},

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -116,14 +116,16 @@ class Settings:
             self.refuse(f"--set {key}: no setting of that name bears on this checkpoint's math.")
         self.causes.refuse_if_any()
 
-    def unknown(self, harmless: re.Pattern[str], sections: Collection[str] = ()) -> list[str]:
+    def unknown(
+        self, is_harmless: Callable[[str], bool], sections: Collection[str] = ()
+    ) -> list[str]:
         keys = [str(key) for key in self.values if key not in sections]
         for section in sections:
             if isinstance(self.values.get(section), dict):
                 keys += [f"{section}.{key}" for key in self.values[section]]
         asked = self._asked | {key.partition(".")[0] for key in self._asked}
         return sorted(
-            key for key in keys if key not in asked and not harmless.search(key.rpartition(".")[2])
+            key for key in keys if key not in asked and not is_harmless(key.rpartition(".")[2])
         )
 
     def _find(self, keys: Keys, strict: bool = True) -> tuple[Any, str]:

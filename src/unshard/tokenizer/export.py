@@ -33,6 +33,9 @@ AWKWARD_TEXTS = (
 class SourceTokenizer:
     def __init__(self, vocabulary: Vocabulary, source: TokenizerSource) -> None:
         additions.apply(vocabulary, source)
+        pad = source.default_ids.get("pad")
+        if pad is not None and vocabulary.role_id("pad") != pad:
+            vocabulary.roles["pad"] = vocabulary.tokens()[pad]  # T5X ignores what the file says
         self.vocabulary = vocabulary
         self._source = source
         self._appends_eos = source.decoder_start is not None

@@ -58,11 +58,9 @@ class Plan:
     def dtype(self) -> str:
         return _commonest(self.outputs)
 
-    def storages(self) -> list[Storage]:
-        return storages_of(output.tensor for output in self.outputs)
 
-
-def storages_of(tensors: Iterable[Tensor]) -> list[Storage]:
+def storages_of(shards: list[Shard]) -> list[Storage]:
+    tensors = (output.tensor for shard in shards for _, output in shard.outputs)
     return list(dict.fromkeys(chunk.storage for tensor in tensors for chunk in tensor.chunks))
 
 

@@ -1,11 +1,21 @@
 """Runs the schemas in a second process, where importing pandera cannot hold up the copy."""
 
 import json
+import os
 import subprocess
 import sys
 from typing import Any
 
 from unshard.errors import Refusal
+
+# Collecting garbage and tidying up would take as long again as the import.
+_PROGRAM = """
+import gc, json, os, sys
+gc.disable()
+from unshard.weights.schemas import violations
+print(json.dumps(violations(*json.load(sys.stdin))), flush=True)
+os._exit(0)
+"""
 
 
 class SchemaCheck:
@@ -13,11 +23,12 @@ class SchemaCheck:
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "unshard.weights.schemas"],
+            [sys.executable, "-P", "-c", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its idle threads spin
         )
 
     def require(self, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:

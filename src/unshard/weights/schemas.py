@@ -1,7 +1,5 @@
-"""pandera schemas of the manifests. As a program, it checks those on its standard input."""
+"""pandera schemas of the manifests."""
 
-import json
-import sys
 from typing import Any
 
 import pandas as pd
@@ -76,7 +74,3 @@ def violations(source: list[dict[str, Any]], target: list[dict[str, Any]]) -> li
                 where = "" if pd.isna(case["index"]) else f" at {rows[int(case['index'])]['key']}"
                 found.append(f"The {name} manifest breaks its schema{where}: {case['check']}.")
     return found
-
-
-if __name__ == "__main__":
-    print(json.dumps(violations(*json.load(sys.stdin))))

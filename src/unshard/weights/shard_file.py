@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,13 +14,17 @@ from unshard.containers.dtypes import Array
 from unshard.containers.place import open_place
 from unshard.weights.plan import Output, Shard
 
-WRITE_BACK_BYTES = 8 << 20
+STRETCH_BYTES = 8 << 20
+STRETCHES_IN_FLIGHT = 16
 
 
 class ShardFile:
     """Open only from its first write to its last, after which it is synced and reported."""
 
-    def __init__(self, shard: Shard, folder: Path, finished: Callable[[str, int], None]) -> None:
+    def __init__(
+        self, shard: Shard, folder: Path, finished: Callable[[str, int], None], keep_cached: bool
+    ) -> None:
+        self._keep_cached = keep_cached
         self.written = 0
         self._shard = shard
         self._path = folder / shard.file
@@ -27,6 +32,7 @@ class ShardFile:
         self._offsets = {output.rule.target: offset for offset, output in shard.outputs}
         self._missing = {output.rule.target: output.nbytes for _, output in shard.outputs}
         self._ledger = Ledger()
+        self._being_written: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._descriptor: int | None = None
 
@@ -64,17 +70,15 @@ class ShardFile:
 
     def _account(self, output: Output, start: int, size: int, whole_rows: bool) -> None:
         name = output.rule.target
-        with self._lock:
-            self._missing[name] -= size
-            tensor_is_whole = self._missing[name] == 0
-        first = self._offsets[name]
-        if whole_rows and (start + size) // WRITE_BACK_BYTES > start // WRITE_BACK_BYTES:
+        if whole_rows and (start + size) // STRETCH_BYTES > start // STRETCH_BYTES:
             # The stretch before the last, which other threads have by now filled.
-            self._start_write_back(
-                (start // WRITE_BACK_BYTES - 1) * WRITE_BACK_BYTES, WRITE_BACK_BYTES
-            )
-        elif tensor_is_whole and not whole_rows:
-            self._start_write_back(first, output.nbytes)
+            self._write_back((start // STRETCH_BYTES - 1) * STRETCH_BYTES, STRETCH_BYTES)
+        elif not whole_rows:
+            with self._lock:
+                self._missing[name] -= size
+                tensor_is_whole = self._missing[name] == 0
+            if tensor_is_whole:
+                self._write_back(self._offsets[name], output.nbytes)
         with self._lock:
             self.written += size
             file_is_whole = self.written == self._shard.size
@@ -84,7 +88,16 @@ class ShardFile:
             self.close()
             self._finished(self._shard.file, checksum)
 
-    def _start_write_back(self, start: int, size: int) -> None:
-        """Linux takes this advice by starting to write; the pages themselves stay cached."""
-        if start >= 0 and size >= 1 << 20 and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._open(), start, size, os.POSIX_FADV_DONTNEED)
+    def _write_back(self, start: int, size: int) -> None:
+        """Linux takes this advice by starting to write dirty pages, and by freeing clean ones.
+        Given twice, it lets a few pages carry the whole file, and pushes out nobody's cache."""
+        if start < 0 or size < 1 << 20 or not hasattr(os, "posix_fadvise"):
+            return
+        ranges = [(start, size)]
+        if not self._keep_cached:
+            with self._lock:
+                self._being_written.append((start, size))
+                if len(self._being_written) > STRETCHES_IN_FLIGHT:
+                    ranges.append(self._being_written.popleft())
+        for first, length in ranges:
+            os.posix_fadvise(self._open(), first, length, os.POSIX_FADV_DONTNEED)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from unshard.containers import dtypes, strided
-from unshard.containers.storage import PackedStorage
+from unshard.containers.storage import LARGEST_IN_MEMORY, PackedStorage
 from unshard.containers.tensor import Chunk, Tensor
 from unshard.weights import arithmetic
 from unshard.weights.plan import Output, Shard, storages_of
@@ -27,12 +27,18 @@ def write_shards(
     shards: list[Shard],
     folder: Path,
     finished: Callable[[str, int], None],
-    progress: Callable[[int], None] = lambda _: None,
+    progress: Callable[[int], None],
+    read_again: bool,
 ) -> None:
-    """Calls `finished` with the name and CRC-32 of each file, once it is whole and synced."""
-    files = [ShardFile(shard, folder, finished) for shard in shards]
+    """Calls `finished` with the name and CRC-32 of each file, once it is whole and synced.
+
+    `read_again` keeps the output cached and the source unpacked, for the parity step.
+    """
+    files = [ShardFile(shard, folder, finished, read_again) for shard in shards]
     try:
-        run_all(_jobs(shards, files), lambda: progress(sum(file.written for file in files)))
+        run_all(
+            _jobs(shards, files, read_again), lambda: progress(sum(file.written for file in files))
+        )
     finally:
         for file in files:
             file.close()
@@ -41,11 +47,21 @@ def write_shards(
 
 def verify_source(shards: list[Shard]) -> None:
     """Settles the stored checksums. It reads only what the copy did not."""
-    tensors = (output.tensor for shard in shards for _, output in shard.outputs)
-    run_all(storage.verify for storage in storages_of(tensors))
+    run_all(storage.verify for storage in storages_of(shards))
 
 
-def _jobs(shards: list[Shard], files: list[ShardFile]) -> Iterator[Job]:
+def unpack_source(shards: list[Shard]) -> None:
+    """On all cores, for a reader that would otherwise unpack one chunk after the other."""
+    budget = MemoryBudget(MEMORY_BYTES)
+
+    def unpack(storage: PackedStorage) -> None:
+        with budget.holding(2 * min(storage.size, LARGEST_IN_MEMORY)):
+            storage.keep()
+
+    run_all(partial(unpack, s) for s in storages_of(shards) if isinstance(s, PackedStorage))
+
+
+def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iterator[Job]:
     """Plain bytes are fetched for each output block. A compressed chunk is unpacked once, and
     handed out to all the outputs that it feeds: with scanned layers, one for each layer."""
     budget = MemoryBudget(MEMORY_BYTES)
@@ -64,7 +80,7 @@ def _jobs(shards: list[Shard], files: list[ShardFile]) -> Iterator[Job]:
                 for rows, block in output.tensor.blocks(_block_elements(output)):
                     yield partial(_fetch, file, output, rows.start, block)
     for storage, placements in packed.items():
-        yield partial(_hand_out, storage, placements, budget)
+        yield partial(_hand_out, storage, placements, budget, read_again)
 
 
 def _lies_by_column(chunk: Chunk) -> bool:
@@ -98,9 +114,14 @@ def _band_jobs(file: ShardFile, output: Output, budget: MemoryBudget) -> Iterato
             yield partial(transpose, row, column, strip.slice(0, row, min(row + height, rows)))
 
 
-def _hand_out(storage: PackedStorage, placements: list[Placement], budget: MemoryBudget) -> None:
+def _hand_out(
+    storage: PackedStorage, placements: list[Placement], budget: MemoryBudget, keep: bool
+) -> None:
     with budget.holding(storage.size + storage.blob.size):
-        data = memoryview(storage.unpack())
+        unpacked = storage.unpack()
+        if keep:
+            storage.keep(unpacked)
+        data = memoryview(unpacked)
         for file, output, chunk in placements:
             carrier = dtypes.CARRIERS[output.tensor.dtype]
             values = strided.view(data, carrier, chunk.offset, chunk.shape, chunk.strides)

@@ -1,26 +1,31 @@
 """Settings that are known to leave the math alone. Any other that we do not read is listed."""
 
-import re
+# ruff: noqa: SIM905 - hundreds of names read better as text
 
+_PARALLELISM = ("model", "context", "data", "sequence", "tensor", "expert")
 # A setting whose name has one of these words is about training, speed or bookkeeping.
-_WORDS = """
+_WORDS = frozenset(
+    """
     adam adlr allreduce amax amp async autocast barrier batch bf16 bucket cache checkpoint
     checkpoints ckpt comm cp cpu cuda data dataloader dataset ddp decay deepep deterministic dir
     dispatcher dist distributed dropout dtype eval exit fim fp16 fp32 fp4 fp8 fsdp fuse fused fusion
     gc gemm grad gradient gradients grads grpo gtp hybridep inference init inprocess interval iter
     iters kitchen load log logger logging loss lr memory metrics microbatch momentum muon nccl nsys
     offload offloading optim optimizer overlap p2p path pipeline profile quant rank
-    (model|context|data|sequence|tensor|expert)_parallel
     recompute recorder rerun rl rng save seed sft straggler sync te tensorboard timeout timers
     timing tokenizer tiktoken tp train triton ub valid validation wandb warmup wgrad workers
-"""
+    """.split()
+)
 # These belong to features with a switch of their own, which is checked, or to other models.
-_PREFIXES = """
+_PREFIXES = tuple(
+    """
     _ bert_ biencoder_ csa_ dino_ dsa_ gdn_ gdp_ ict_ linear_ mamba_ mhc_ mtp_ mup_ retriever_
     retro_ vision_ wide_residual_
-"""
+    """.split()
+)
 # Known by name. Some bear on the math in one framework or with one feature, and are read there.
-_NAMES = """
+_NAMES = frozenset(
+    """
     add_position_embedding add_qkv_bias align_param_gather allow_ambiguous_pad_tokens
     answer_only_loss app_tag_run_name app_tag_run_version apply_query_key_layer_scaling
     apply_wd_to_qk_layernorm arch attention_backend attention_latent_norm_epsilon calc_ft_timeouts
@@ -83,10 +88,14 @@ _NAMES = """
     variable_seq_lengths verify_integrity vocab_extra_ids window_attn_skip_freq world_size yaml_cfg
     yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int
     yarn_original_max_position_embeddings
-"""
-
-HARMLESS = re.compile(
-    "(^|_)({})($|_)|^({})|^({})$".format(
-        *("|".join(t.split()) for t in (_WORDS, _PREFIXES, _NAMES))
-    )
+    """.split()
 )
+
+
+def is_harmless(key: str) -> bool:
+    return (
+        key in _NAMES
+        or key.startswith(_PREFIXES)
+        or not _WORDS.isdisjoint(key.split("_"))
+        or any(f"{kind}_parallel" in key for kind in _PARALLELISM)
+    )

@@ -8,7 +8,7 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import gpt_settings, gpt_tensors, megatron_tokenizer, provider
-from unshard.sources.megatron.harmless import HARMLESS
+from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
 from unshard.sources.settings import Settings, Supplied
 from unshard.sources.spec import Activation, DecoderSpec, Llama3Rope
@@ -151,6 +151,6 @@ def _finish(
         inventory=gpt_tensors.name_tensors(shares, sizes, spec),
         tokenizer=replace(tokenizer, stop_ids=provider.stop_ids(settings)),
         padding=padding,
-        unknown_settings=settings.unknown(HARMLESS),
+        unknown_settings=settings.unknown(is_harmless),
         notes=settings.notes,
     )

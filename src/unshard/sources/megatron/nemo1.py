@@ -14,7 +14,7 @@ from unshard.sources.megatron import (
     nemo1_tokenizer,
     pickled_config,
 )
-from unshard.sources.megatron.harmless import HARMLESS
+from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
 from unshard.sources.settings import Settings, Supplied
 from unshard.sources.steps import step_number
@@ -108,7 +108,7 @@ def _load(
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=settings.unknown(
-            HARMLESS, ("encoder", "decoder", "mcore_customization_config")
+            is_harmless, ("encoder", "decoder", "mcore_customization_config")
         ),
         notes=settings.notes,
     )

@@ -7,7 +7,7 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import chat_template, gpt_tensors, provider
-from unshard.sources.megatron.harmless import HARMLESS
+from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
 from unshard.sources.megatron.stores import Distributed, Parallelism
 from unshard.sources.settings import Settings, Supplied
@@ -38,7 +38,7 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         inventory=gpt_tensors.name_tensors(weights.shares(), Parallelism(), spec),
         tokenizer=tokenizer,
         padding=padding,
-        unknown_settings=settings.unknown(HARMLESS),
+        unknown_settings=settings.unknown(is_harmless),
         notes=settings.notes,
     )
 

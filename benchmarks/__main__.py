@@ -1,0 +1,109 @@
+"""`make bench`: measures the cases whose keys hold one of the given words, or all of them."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.cases import CASES, Case
+from benchmarks.timing import Cost, files_of, measure, set_cache
+
+ROOT = Path(__file__).parents[1]
+PYTHON = sys.executable
+BARE_START = """
+from unshard.flows.server import prefect_api
+with prefect_api():
+    import mlflow, prefect
+    prefect.flow(lambda: mlflow.MlflowClient("sqlite:///mlflow.db").search_experiments(), name="bare")()
+"""
+
+
+def bench(case: Case, folder: Path, repeats: int) -> dict:
+    source = folder / ("source" if case.model == "t5x" or not case.archive else "source.nemo")
+    out, baseline = folder / "out", folder / "baseline" if case.lean else source
+    measure([PYTHON, "-m", "benchmarks.generate", case.key, source], folder)
+    size = sum(file.stat().st_size for file in files_of(source))
+    costs: dict[str, list[Cost]] = {}
+
+    def take(name: str, command: list, result: Path | None = None, cold: bool = False) -> None:
+        """`result` is cleared first. Where unshard made it, it is compared with the baseline."""
+        if result:
+            shutil.rmtree(result, ignore_errors=True)
+        set_cache(source, warm=case.lean and not cold)
+        costs.setdefault(name, []).append(measure(command, folder))
+        if result and len(costs[name]) == 1 and not name.startswith(("floor", "lean")):
+            made = next(result.glob("**/config.json")).parent
+            measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
+
+    dtype = ["--dtype", case.dtype] if case.dtype else []
+    floor = [PYTHON, "-m", "benchmarks.floor", source, out]
+    convert = ["unshard", "convert", source, out, *dtype]
+    for _ in range(repeats if case.lean else 1):
+        if case.lean:
+            take("lean", [PYTHON, "-m", "benchmarks.lean", case.key, source, baseline], baseline)
+        take("floor", floor, out)
+        take("no parity", [*convert, "--no-parity"], out)
+        take("inspect", ["unshard", "inspect", source])
+        take("numpy", [PYTHON, "-c", "import numpy"])
+        take("help", ["unshard", "--help"])
+        if "convert" in case.interfaces:
+            take("convert", convert, out)
+    if "run" in case.interfaces:
+        take("floor, cold", floor, out, cold=True)
+        take("no parity, cold", [*convert, "--no-parity"], out, cold=True)
+        take("python", [PYTHON, "-c", "import unshard; unshard.convert('source.nemo', 'out')"], out)
+        take("verify", ["unshard", "verify", source, out])
+        measure([PYTHON, "-c", BARE_START], folder)  # creates both databases
+        take("bare start", [PYTHON, "-c", BARE_START])
+        take("run", ["unshard", "run", source], folder / "models")
+        measure(["unshard", "init", source, "--name", "staged"], folder)
+        take("dvc repro", ["dvc", "repro"], folder / "models")
+        take("dvc repro, again", ["dvc", "repro"])
+    best = {
+        name: [
+            min(values) if i == 0 else max(values)
+            for i, values in enumerate(zip(*runs, strict=True))
+        ]
+        for name, runs in costs.items()
+    }
+    return {"key": case.key, "bytes": size, "costs": best}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="such as 3GB, or t5x")
+    parser.add_argument("--repeats", type=int, default=3, help="the best time of these counts")
+    parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark")
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PATH"] = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
+
+    results = []
+    for case in CASES:
+        if not arguments.words or any(word in case.key for word in arguments.words):
+            with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+                if not case.lean and shutil.disk_usage(folder).free < 65e9:
+                    print(f"{case.key}: skipped, since it needs 65 GB of disk", file=sys.stderr)
+                    continue
+                os.environ["PREFECT_HOME"] = f"{folder}/prefect"
+                results.append(bench(case, Path(folder), arguments.repeats))
+            costs = results[-1]["costs"].items()
+            print(
+                case.key,
+                *(f"{n}: {s:.2f} s, {mb:.0f} MB" for n, (s, mb) in costs),
+                sep="\n  ",
+                file=sys.stderr,
+            )
+            (arguments.results / "results.json").write_text(json.dumps(results, indent=1))
+    print(report.tables(results))
+    report.plot(results, arguments.results / "performance.png")
+
+
+if __name__ == "__main__":
+    main()

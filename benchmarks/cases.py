@@ -1,0 +1,103 @@
+"""What is measured. Widths are those of real models; depth sets the size."""
+
+from dataclasses import dataclass
+
+MISTRAL_7B = {"hidden": 4096, "ffn": 14336, "heads": 32, "groups": 8, "window_size": [4095, 0]}
+QWEN_SMALL = {"hidden": 1024, "ffn": 3072, "heads": 16, "groups": 8, "window_size": [4095, 0]}
+MANY_EXPERTS = {"hidden": 2048, "ffn": 768, "heads": 16, "groups": 4, "num_moe_experts": 128}
+T5_XL = {"hidden": 2048, "ffn": 5120, "heads": 32, "head_dim": 64}
+T5_LARGE = {"hidden": 1024, "ffn": 2816, "heads": 16, "head_dim": 64}
+T5_SMALL = {"hidden": 512, "ffn": 1024, "heads": 6, "head_dim": 64}
+EVERY_INTERFACE = ("convert", "verify", "run", "dvc", "python")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    size: str
+    model: str  # gpt, nemo-t5 or t5x
+    sizes: dict[str, object]
+    layout: str = "ckpt"
+    ranks: int = 1
+    archive: str | None = "tar"  # or gzip
+    rows: int = 32000
+    dtype: str | None = None
+    interfaces: tuple[str, ...] = ()  # besides `inspect` and `convert --no-parity`
+    lean: bool = True  # whether the whole model fits in memory twice
+
+    @property
+    def key(self) -> str:
+        return f"{self.size}/{self.name}"
+
+
+def _each_container(
+    size: str, gpt: dict, experts: dict, t5: dict, t5x: dict, rows: int
+) -> list[Case]:
+    proven = ("convert",)
+    return [
+        Case("nemo-single-file", size, "gpt", gpt, interfaces=EVERY_INTERFACE),
+        Case("nemo-to-float16", size, "gpt", gpt, dtype="float16"),
+        Case("nemo-8-ranks", size, "gpt", gpt, ranks=8),
+        Case("nemo-torch-dist", size, "gpt", gpt, "torch_dist", ranks=2),
+        Case("nemo-zarr", size, "gpt", gpt, "zarr", ranks=2),
+        Case("nemo-gzip", size, "gpt", gpt, archive="gzip"),
+        Case("128-experts", size, "gpt", experts, "torch_dist", interfaces=proven),
+        Case("nemo-t5", size, "nemo-t5", t5, ranks=2, rows=32256, interfaces=proven),
+        Case("t5x-gzip", size, "t5x", t5x, "gzip", rows=rows, interfaces=proven),
+        Case("t5x-to-bfloat16", size, "t5x", t5x, "gzip", rows=rows, dtype="bfloat16"),
+        Case("t5x-ocdbt", size, "t5x", t5x, "ocdbt", rows=rows),
+    ]
+
+
+CASES = [
+    *_each_container(
+        "300MB",
+        QWEN_SMALL | {"layers": 7},
+        MANY_EXPERTS | {"layers": 2, "hidden": 512, "ffn": 256},
+        T5_LARGE | {"layers": 3},
+        T5_SMALL | {"layers": 8},
+        rows=32128,
+    ),
+    *_each_container(
+        "3GB",
+        MISTRAL_7B | {"layers": 6},
+        MANY_EXPERTS | {"layers": 2},
+        T5_XL | {"layers": 12},
+        T5_LARGE | {"layers": 10},
+        rows=256384,
+    ),
+    Case("2-layers", "limits", "gpt", MISTRAL_7B | {"layers": 2}, interfaces=("convert",)),
+    Case("8-layers", "limits", "gpt", MISTRAL_7B | {"layers": 8}, interfaces=("convert",)),
+    Case(
+        "256000x8192-embedding",
+        "limits",
+        "gpt",
+        {
+            "layers": 1,
+            "hidden": 8192,
+            "ffn": 1024,
+            "heads": 64,
+            "groups": 8,
+            "share_embeddings_and_output_weights": True,
+        },
+        rows=256000,
+    ),
+    Case(
+        "50000-chunks",
+        "limits",
+        "gpt",
+        {"layers": 65, "hidden": 64, "ffn": 32, "heads": 4, "groups": 2, "num_moe_experts": 256},
+        "torch_dist",
+    ),
+    Case(
+        "nemo-torch-dist",
+        "30GB",
+        "gpt",
+        MISTRAL_7B | {"layers": 68},
+        "torch_dist",
+        2,
+        None,
+        lean=False,
+    ),
+]
+BY_KEY = {case.key: case for case in CASES}
