@@ -20,7 +20,7 @@ from benchmarks.cases import BY_KEY, Case
 def files_by_key(folder: Path) -> dict[str, Path]:
     return {
         key: file for file in folder.glob("*.safetensors") for key in safe_open(file, "pt").keys()
-    }  # noqa: SIM118
+    }
 
 
 def from_lean_folder(folder: Path):

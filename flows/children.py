@@ -18,7 +18,7 @@ from http.client import HTTPException
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
-STOP_SECONDS = 5
+STOP_SECONDS = 3
 
 
 class Server:

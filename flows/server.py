@@ -45,12 +45,8 @@ def prefect_api(lasting: bool = False) -> Iterator[str]:
 
             server.wait_until_up(HEALTH)
         stack.enter_context(_using(url))
-        try:
-            yield url
-        except Exception:
-            _wait_for_records()
-            raise
-        _wait_for_records()
+        stack.callback(_wait_for_records)
+        yield url
 
 
 _SCHEDULING = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS")
@@ -82,11 +78,13 @@ def _require_reachable(url: str) -> None:
 def _wait_for_records() -> None:
     """Task states travel as events, and a server that stops too early loses them."""
     from prefect import get_client
-    from prefect.logging.handlers import APILogHandler
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
 
     from unshard.tasks.common import STARTED
 
-    APILogHandler().flush()
+    for worker in (EventsWorker, APILogWorker):  # at exit they would wait for ever
+        worker.drain_all(timeout=RECORD_SECONDS)
     deadline = time.monotonic() + RECORD_SECONDS
     with get_client(sync_client=True) as client:
         while STARTED and time.monotonic() < deadline:

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import unshard
 from tests.support.cases import case
+from unshard.cli.main import execute
 from unshard.pipeline import conversion
 from unshard.privacy import switch_telemetry_off
 from unshard.weights import schemas
@@ -56,3 +57,23 @@ def converted(tmp_path_factory):
         )
 
     return convert
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns all that it printed."""
+
+    def run(*arguments, code=0):
+        with pytest.raises(SystemExit) as ending:
+            execute(list(map(str, arguments)))
+        said = "".join(capsys.readouterr())
+        assert ending.value.code == code and "Traceback" not in said, said
+        return said
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def prefect_home(tmp_path_factory):
+    """The environment for commands that start their own Prefect server."""
+    return {"PREFECT_HOME": str(tmp_path_factory.mktemp("prefect"))}

@@ -59,7 +59,7 @@ def gpt_state(config, rows, dtype=torch.bfloat16, prefix="model."):
         config[k] for k in ("hidden_size", "ffn_hidden_size", "num_attention_heads")
     )
     head_dim = config.get("kv_channels") or hidden // heads
-    experts = config.get("num_moe_experts", 0)
+    experts, halves = config.get("num_moe_experts", 0), 1 + ("glu" in config["activation"])
     shapes = {"embedding.word_embeddings": (rows, hidden)}
     for index in range(config["num_layers"]):
         layer = {
@@ -76,13 +76,24 @@ def gpt_state(config, rows, dtype=torch.bfloat16, prefix="model."):
         if experts:
             layer["mlp.router"] = (experts, hidden)
         for mlp in [f"mlp.experts.local_experts.{e}" for e in range(experts)] or ["mlp"]:
-            layer |= {f"{mlp}.linear_fc1": (2 * ffn, hidden), f"{mlp}.linear_fc2": (hidden, ffn)}
+            layer |= {
+                f"{mlp}.linear_fc1": (halves * ffn, hidden),
+                f"{mlp}.linear_fc2": (hidden, ffn),
+            }
         shapes |= {f"decoder.layers.{index}.{name}": shape for name, shape in layer.items()}
     shapes["decoder.final_layernorm"] = (hidden,)
     if not config["share_embeddings_and_output_weights"]:
         shapes["output_layer"] = (rows, hidden)
+    if config["position_embedding_type"] != "rope":
+        shapes["embedding.position_embeddings"] = (config["max_position_embeddings"], hidden)
     for name, shape in shapes.items():
         yield f"{prefix}{name}.weight", weights(*shape, dtype=dtype)
+        if (
+            ("linear_" in name and config["bias"])
+            or ("linear_qkv" in name and config.get("qkv_bias"))
+            or ("layernorm" in name and config["normalization"] != "rmsnorm")
+        ):
+            yield f"{prefix}{name}.bias", weights(shape[0], dtype=dtype) - 1
 
 
 def nemo_t5_config(layers=2, hidden=32, ffn=48, heads=4, head_dim=16, **more):

@@ -2,13 +2,12 @@
 
 import io
 import pickle
-import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from unshard.containers import limits
-from unshard.errors import damage, parsing
+from unshard.errors import parsing
 
 
 class Inert:
@@ -57,53 +56,56 @@ def _inert_class(name: str) -> type:
 _PLAIN: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _Table,
     "collections.defaultdict": lambda *_: _Table(),
-    "torch.Size": tuple,
+    "torch.Size": lambda sizes: tuple(map(int, sizes)),
 }
+_MAKE_TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
 
-class _Unpickler(pickle.Unpickler):
-    known: Mapping[str, Callable[..., Any]]
+def _guarded(load: Callable[["_Unpickler"], None]) -> Callable[["_Unpickler"], None]:
+    def load_and_check(unpickler: "_Unpickler") -> None:
+        load(unpickler)
+        unpickler.check_tuple()
+
+    return load_and_check
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. The one in C allocates whatever a memo index asks for, and lets
+    nobody look at a tuple before it is hashed."""
+
+    stack: list[Any]
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: _guarded(load) if bytes([code]) in _MAKE_TUPLES else load
+        for code, load in pickle._Unpickler.dispatch.items()
+        if bytes([code]) != pickle.BYTEARRAY8  # it allocates before it reads
+    }
+
+    def __init__(self, name: str, data: bytes, known: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(io.BytesIO(data), encoding="latin-1")
+        self._name = name
+        self._known = known
+        self._nested: dict[int, tuple[int, int, object]] = {}  # id -> depth, size, the tuple
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
-        function = self.known.get(full) or _PLAIN.get(full)
+        function = self._known.get(full) or _PLAIN.get(full)
         # A fresh wrapper, so that whatever the pickle sets on it is forgotten.
         return (lambda *arguments: function(*arguments)) if function else _inert_class(full)
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
 
+    def check_tuple(self) -> None:
+        """Hashing a tuple walks through all the tuples in it, shared or not, with no limit."""
+        made = self.stack[-1]
+        if tuple in map(type, made):
+            inner = [self._nested.get(id(x), (1, len(x), x)) for x in made if type(x) is tuple]
+            depth, size = 1 + max(i[0] for i in inner), len(made) + sum(i[1] for i in inner)
+            limits.enforce(self._name, "nesting", depth, limits.NESTING)
+            limits.enforce(self._name, "values in one tuple", size, limits.CONFIG_VALUES)
+            self._nested[id(made)] = depth, size, made
+
 
 def unpickle(name: str, data: bytes, known: Mapping[str, Callable[..., Any]] = {}) -> Any:
     with parsing(name):
-        _screen(name, data)
-        unpickler = _Unpickler(io.BytesIO(data), encoding="latin-1")
-        unpickler.known = known
-        return unpickler.load()
-
-
-# Opcodes of fixed length, by the size of their argument. A memo index must fit in three bytes.
-_FIXED = re.compile(
-    rb"(?:[(01NQR\]abde}lostu)2\x81\x88\x89\x8f-\x94]|[\x85-\x87](?![\x85-\x87]{%d})"
-    rb"|[Khq\x80].|M..|[Jj]....|r...\0|[G\x95].{8}|[ci][^\n]*\n[^\n]*\n|[FILSVg][^\n]*\n)*+"
-    % limits.NESTING,
-    re.DOTALL,
-)
-_LENGTH_BYTES = dict.fromkeys(b"CU\x8a\x8c", 1) | dict.fromkeys(b"BTX\x8b", 4)
-_LENGTH_BYTES |= dict.fromkeys(b"\x8d\x8e\x96", 8)
-
-
-def _screen(name: str, data: bytes) -> None:
-    """Python allocates whatever a memo index or a length asks for, so look at them first."""
-    position = 0
-    while (fixed := _FIXED.match(data, position)) and (position := fixed.end()) < len(data):
-        opcode = data[position]
-        if opcode == pickle.STOP[0]:
-            return
-        if opcode not in _LENGTH_BYTES:
-            raise damage(name, f"byte {position:,} is no pickle instruction within the limits")
-        start = position + 1 + _LENGTH_BYTES[opcode]
-        position = start + int.from_bytes(data[position + 1 : start], "little")
-        if position > len(data):
-            break
-    raise damage(name, "its pickle is cut off")
+        return _Unpickler(name, data, known).load()

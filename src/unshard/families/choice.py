@@ -1,5 +1,6 @@
 """Chooses the class from the math alone, so any source can give any family."""
 
+from collections.abc import Callable
 from typing import Any
 
 from unshard.errors import Refusal
@@ -20,9 +21,9 @@ from unshard.sources.spec import DecoderSpec, T5Spec
 
 # Where several fit, the first wins.
 DECODERS = (
+    QWEN2,
     LLAMA,
     MISTRAL,
-    QWEN2,
     QWEN3,
     MIXTRAL,
     QWEN2_MOE,
@@ -39,7 +40,11 @@ _ABSENT = {
 }
 
 
-def choose(spec: DecoderSpec | T5Spec, encoder_only: bool = False) -> Family[Any]:
+def choose(
+    spec: DecoderSpec | T5Spec,
+    encoder_only: bool = False,
+    suits_qwen2: Callable[[], bool] = lambda: True,
+) -> Family[Any]:
     if isinstance(spec, T5Spec):
         return t5.family(spec, encoder_only)
     if encoder_only:
@@ -50,6 +55,14 @@ def choose(spec: DecoderSpec | T5Spec, encoder_only: bool = False) -> Family[Any
         return (present - family.needs - family.allows) | (family.needs - present)
 
     nearest = min(DECODERS, key=lambda family: len(misfits(family)))
+    if nearest is QWEN2 and not misfits(nearest) and not suits_qwen2():
+        # For this class, AutoTokenizer in version 5 loads Qwen's tokenizer whatever the files say.
+        if misfits(LLAMA):
+            raise Refusal(
+                "Only Qwen2ForCausalLM computes this model, and Transformers 5 would load its "
+                "tokenizer as Qwen's, which gives other ids. Pass --no-tokenizer."
+            )
+        return LLAMA
     if not misfits(nearest):
         return nearest
 

@@ -28,7 +28,7 @@ class ExpertProbe:
         """Returns the experts that the candidate chose, under the reference's numbers."""
         wanted = self._reference.router_logits(block.layer, self._router_input)
         # Adding one number to all of a token's logits changes nothing.
-        found, wanted = (x - x.mean(-1, keepdim=True) for x in (self._router_logits, wanted))
+        found = self._router_logits + (wanted - self._router_logits).mean(-1, keepdim=True)
         numbers = self._match_experts(found, wanted)
         self._trial.compare(block, "the router", found, wanted[:, numbers])
         tokens = zip(numbers.tolist(), self._tokens, self._results, strict=True)

@@ -172,6 +172,8 @@ def _structural_faults(trial: Trial, source: Source) -> list[Check]:
         for what, mine, theirs in sizes
         if mine != theirs
     ]
+    if getattr(config, "use_parallel_residual", False):
+        faults.append("attention and MLP run in parallel, where the source runs them in turn")
     stored = sum(rank.shape[0] for rank in source.parameters["embedding"])
     if not (source.facts.vocabulary_size or 1) <= trial.rows <= stored:
         used = f"uses {source.facts.vocabulary_size} and " if source.facts.vocabulary_size else ""

@@ -78,7 +78,7 @@ def _every_distance(trial: Trial, reference: T5) -> None:
                 ahead = torch.cat([ahead, distances])
             wanted = reference.position_bias(block, ahead).T
             # Adding one number to all of a head's scores changes nothing.
-            found, wanted = (bias - bias[:, :1] for bias in (found, wanted))
+            found = found + (wanted - found)[:, :1]
             trial.compare(
                 block, f"the position bias, at distances up to {length - 1:,}", found, wanted
             )

@@ -75,16 +75,21 @@ def check_tokenizer(trial: Trial, facts: TextFacts, folder: Path) -> Any:
         if theirs and _usual_spelling(mine) != _usual_spelling(theirs)
     )
     trial.state(TOKENIZER, "every token's id", first(misplaced))
-    encoded = (
-        (text, tokenizer(text, add_special_tokens=False).input_ids, ids)
-        for text, ids in facts.samples
-    )
-    wrong = (
-        f"{text!r} gives {mine}, where the source gives {theirs}"
-        for text, mine, theirs in encoded
-        if mine != theirs
-    )
-    trial.state(TOKENIZER, f"{len(facts.samples)} awkward texts", first(wrong))
+    encoders = {"": lambda text: tokenizer(text, add_special_tokens=False).input_ids}
+    is_generic = type(tokenizer) is transformers.PreTrainedTokenizerFast
+    if not is_generic and (folder / "tokenizer.json").exists():
+        # Version 5's classes rebuild parts of this file. Version 4 and servers take it as it is.
+        plain = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+        encoders[", by tokenizer.json alone"] = lambda text: plain.encode(
+            text, add_special_tokens=False
+        )
+    for how, encode in encoders.items():
+        wrong = (
+            f"{text!r} gives {mine}, where the source gives {theirs}"
+            for text, theirs in facts.samples
+            if (mine := encode(text)) != theirs
+        )
+        trial.state(TOKENIZER, f"{len(facts.samples)} awkward texts{how}", first(wrong))
     text, ids = facts.samples[0]
     mine, theirs = tokenizer(text).input_ids, facts.before + ids + facts.after
     fault = f"a plain call gives {mine}, where the model expects {theirs}"

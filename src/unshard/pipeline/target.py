@@ -67,12 +67,13 @@ def synthesize(checkpoint: Checkpoint, options: Options, needs_tokenizer: bool =
     tokenizer = family = None
     rows, rows_origin = checkpoint.embedding_rows, ""
     with causes.gather():
-        family = choose(spec, options.encoder_only)
-    with causes.gather():
         required = needs_tokenizer and not (options.no_tokenizer or options.tokenizer_optional)
         tokenizer = tokens.open_tokenizer(checkpoint.tokenizer, options, required)
         is_users = bool(options.tokenizer) or not checkpoint.tokenizer.packed
         rows, rows_origin = tokens.rows_to_keep(checkpoint, tokenizer, is_users, notes)
+    with causes.gather():
+        exported = None if options.no_tokenizer else tokenizer
+        family = choose(spec, options.encoder_only, lambda: not exported or exported.is_qwens())
     if family is None:
         raise Refusal(*causes)
     with causes.gather():

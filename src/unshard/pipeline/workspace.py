@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,13 +26,17 @@ class Workspace:
         self._lock = FileLock(root / "lock", thread_local=False)
 
     def acquire(self) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
+        if not self._try_lock():
             with progress.step("waiting for another run"):
-                self._lock.acquire()
+                while not self._try_lock():
+                    time.sleep(0.1)
         self.model.mkdir(exist_ok=True)
+
+    def _try_lock(self) -> bool:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout, FileNotFoundError):  # a run that ends takes the folder with it
+            self._lock.acquire(blocking=False)
+        return self._lock.is_locked
 
     def release(self, keep_finished_shards: bool) -> None:
         if not self._lock.is_locked:

@@ -189,6 +189,7 @@ class Findings(dict[str, Any]):
         self.origins[name] = self._settings.take_origin()
 
     def put(self, origin: str, **values: Any) -> None:
+        self._settings.take_origin()
         self.update(values)
         self.origins.update(dict.fromkeys(values, origin))
 

@@ -28,6 +28,10 @@ AWKWARD_TEXTS = (
     "12345 + 3.14 = x_1; don't (really) stop!",
     "def f(x):\n    return {'a': x}  # note",
 )
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class SourceTokenizer:
@@ -46,6 +50,19 @@ class SourceTokenizer:
     @property
     def chat_template(self) -> object:
         return self._source.chat_template or self.vocabulary.chat_template
+
+    def is_qwens(self) -> bool:
+        """Whether Qwen2Tokenizer, which keeps only the vocabulary and merges, gives the same ids."""
+        if not self.vocabulary.has_own_rule:
+            return False
+        saved = json.loads(self.vocabulary.build().to_str())
+        steps = (saved["pre_tokenizer"] or {}).get("pretokenizers", [])
+        return (
+            saved["normalizer"] == {"type": "NFC"}
+            and [step["type"] for step in steps] == ["Split", "ByteLevel"]
+            and steps[0]["pattern"] == {"Regex": _QWEN_WORDS}
+            and not (steps[1]["add_prefix_space"] or saved["model"].get("ignore_merges"))
+        )
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -93,6 +110,7 @@ class SourceTokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            **dict.fromkeys(("bos_token", "pad_token", "unk_token")),  # or a class may add its own
             **{f"{role}_token": token for role, token in sorted(vocabulary.roles.items())},
         }
         if isinstance(self.chat_template, str):

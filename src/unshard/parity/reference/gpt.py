@@ -8,7 +8,7 @@ from unshard.parity.reference.model import Block, Context, Reference, attend, rm
 from unshard.parity.reference.weights import Kind
 from unshard.sources.spec import DecoderSpec, Llama3Rope
 
-NEAR_TIE = 1e-3  # of the spread of a token's router logits
+NEAR_TIE = 1e-3  # of the largest router logit, or of 1: softmax cannot tell tiny ones apart
 
 
 class Gpt(Reference[DecoderSpec]):
@@ -113,9 +113,9 @@ class Gpt(Reference[DecoderSpec]):
         best, chosen = logits.topk(self.spec.top_k)
         preferred = context.preferred_experts
         if preferred is not None and preferred.shape == chosen.shape:
-            spread = logits.amax(-1, keepdim=True) - logits.amin(-1, keepdim=True)
+            margin = NEAR_TIE * logits.abs().amax(-1, keepdim=True).clamp(min=1)
             ranked = logits.gather(-1, preferred).sort(descending=True).values
-            as_good = (ranked >= best - NEAR_TIE * spread).all(-1, keepdim=True)
+            as_good = (ranked >= best - margin).all(-1, keepdim=True)
             chosen = torch.where(as_good, preferred, chosen)
         if self.spec.softmax_first:
             shares = logits.softmax(-1).gather(-1, chosen)

@@ -66,6 +66,13 @@ def name_tensors(shares: list[Share], sizes: Parallelism, spec: DecoderSpec) -> 
 
     inventory = naming.gather(shares, name, sizes, spec.experts)
     naming.require_layers(inventory, "layers.", "num_layers", spec.layers)
+    stored = {
+        role.split(".")[3] for role in inventory.parameters if role.startswith("layers.0.experts.")
+    }
+    if len(stored) != spec.experts:
+        raise Refusal(
+            f"The settings give {spec.experts} experts, but the weights have {len(stored)}."
+        )
     return inventory
 
 

@@ -1,0 +1,79 @@
+"""Small sources for a test to shape: random models, and fixtures that are opened up."""
+
+from pathlib import Path
+
+import torch
+import yaml
+
+from tests.support import megatron_writer, random_models
+from tests.support.cases import case
+from unshard.pipeline.job import Job
+from unshard.pipeline.options import Options
+
+EXAMPLE = case("gpt-mistral-trained-numbers")
+ROWS = 384
+
+
+def random_gpt(
+    folder, change=lambda state: None, dtype=torch.float32, layout="ckpt", ranks=1, **config
+):
+    config = random_models.gpt_config(**config)
+    state = dict(random_models.gpt_state(config, ROWS, dtype))
+    change(state)
+    return megatron_writer.write_nemo(
+        folder, config, state.items(), layout, ranks, random_models.sentencepiece_model(ROWS)
+    )
+
+
+def unpacked(name, folder):
+    return megatron_writer.unpack(case(name).source, folder)
+
+
+def edit_yaml(file, changes, section=None):
+    tree = yaml.safe_load(file.read_text())
+    (tree[section] if section else tree).update(changes)
+    file.write_text(yaml.safe_dump(tree))
+
+
+def edit_text(file, old, new):
+    text = file.read_text()
+    assert old in text
+    file.write_text(text.replace(old, new))
+
+
+def edit_torch_file(file, change):
+    saved = torch.load(file, weights_only=False)
+    change(saved)
+    torch.save(saved, file)
+
+
+def stored_tensors(name):
+    """A fixture's tensors by role, as torch tensors. Only for those saved without rank files."""
+    checkpoint = Job(str(case(name).source), Options(**case(name).options)).checkpoint
+    return {
+        role: torch.from_numpy(stored.read()).view(getattr(torch, stored.dtype))
+        for role, (stored,) in checkpoint.inventory.parameters.items()
+    }
+
+
+def files_of(folder):
+    """The bytes of the weights, the configs and the tokenizer."""
+    return {
+        p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file() and p.suffix != ".md"
+    }
+
+
+def reordered_by_channel(name, folder):
+    """A NeMo T5 fixture whose fused rows are (head, channel, role), as in checkpoint version 1."""
+    unpacked(name, folder)
+    heads = yaml.safe_load((folder / "model_config.yaml").read_text())["encoder"][
+        "num_attention_heads"
+    ]
+
+    def reorder(state):
+        for key in (key for key in state if key.endswith("key_value.weight")):
+            rows = state[key].unflatten(0, (heads, 3 if "query_key" in key else 2, -1))
+            state[key] = rows.transpose(1, 2).flatten(0, 2).contiguous()
+
+    edit_torch_file(folder / "model_weights.ckpt", reorder)
+    return folder

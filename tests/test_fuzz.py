@@ -1,0 +1,171 @@
+"""Whatever a file holds, our parsers give a result or a refusal.
+
+For a long run: pytest tests/test_fuzz.py --hypothesis-profile=long
+"""
+
+import io
+import zipfile
+from contextlib import suppress
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import unshard
+from tests.support import sources
+from tests.support.cases import case
+from unshard.pipeline.job import Job
+from unshard.pipeline.options import Options
+from unshard.pipeline.params import Params
+
+EDITS = st.lists(
+    st.tuples(
+        st.floats(0, 1, exclude_max=True),
+        st.integers(0, 4),
+        st.binary(max_size=4)
+        | st.sampled_from([b"0", b"9", b"-", b"[", b"'", b"%", b"\n", b"\xff\xff\xff\xff"]),
+    ),
+    min_size=1,
+    max_size=3,
+)
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 70)
+    | st.floats()
+    | st.sampled_from(["", "x", "${.x}", "rope", "1e-5"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["_target_", "source", "roles", "x"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+TARGETS = {
+    "tar": ("gpt-mistral-nemo1-zarr", "model.nemo"),
+    "index": ("gpt-mistral-nemo2", "**/.metadata"),
+    "zip": ("gpt-llama-interleaved-mlm-legacy", "**/model_optim_rng.pt"),
+    "args": ("gpt-gpt2-mlm-torchdist", "**/common.pt"),
+    "omegaconf": ("nemo-t5-ul2-ckpt-hf-tokenizer", "**/*.ckpt"),
+    "msgpack": ("t5x-umt5", "**/checkpoint"),
+    "zarr": ("t5x-umt5", "**/target.token_embedder.embedding/.zarray"),
+    "gin": ("t5x-umt5", "**/config.gin"),
+    "flaxformer": ("t5x-flaxformer", "**/config.gin"),
+    "orbax": ("t5x-byt5-orbax-ocdbt", "**/_METADATA"),
+    "ocdbt": ("t5x-byt5-orbax-ocdbt", "**/state/manifest.ocdbt"),
+    "yaml": ("gpt-mistral-nemo2", "**/model.yaml"),
+    "tokenizer": ("gpt-gemma-nemo2", "**/tokenizer_config.json"),
+}
+
+
+def edited(data, edits):
+    for share, removed, inserted in edits:
+        position = int(share * len(data))
+        data = data[:position] + inserted + data[position + removed :]
+    return data
+
+
+def with_edited_pickle(data, edits):
+    """Zipped again, so that the checksum does not stop the edit before it is parsed."""
+    result = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, edited(old.read(name), edits if name.endswith(".pkl") else []))
+    return result.getvalue()
+
+
+def plan(source, options):
+    with suppress(unshard.Refusal):
+        job = Job(str(source), Options(**options))
+        assert job.fingerprint and job.description.parameters > 0
+
+
+@pytest.mark.parametrize("parser", TARGETS)
+def test_edited_bytes(parser, tmp_path):
+    name, pattern = TARGETS[parser]
+    fixture = case(name).copy_to(tmp_path)
+    file = next(fixture.folder.glob(pattern))
+    original = file.read_bytes()
+
+    @given(EDITS)
+    def survives(edits):
+        file.write_bytes(
+            (with_edited_pickle if parser in ("args", "omegaconf") else edited)(original, edits)
+        )
+        plan(fixture.source, fixture.options)
+
+    survives()
+
+
+@pytest.mark.parametrize(
+    ("name", "section"),
+    [
+        ("gpt-mistral-nemo1-ckpt", None),
+        ("gpt-mistral-nemo1-ckpt", "tokenizer"),
+        ("nemo-t5-flat-config-wordpiece", None),
+        ("nemo-t5-geglu-tied", "tokenizer"),
+    ],
+)
+def test_settings_of_any_type(name, section, tmp_path):
+    source = sources.unpacked(name, tmp_path / "source")
+    file = source / "model_config.yaml"
+    original = file.read_text()
+    tree = yaml.safe_load(original)
+    keys = [
+        *(tree[section] if section else tree),
+        "special_tokens",
+        "chat_template",
+        "num_moe_experts",
+        "relative_attention_num_buckets",
+    ]
+
+    @given(st.dictionaries(st.sampled_from(keys), VALUES, min_size=1, max_size=2))
+    def survives(changes):
+        file.write_text(original)
+        sources.edit_yaml(file, changes, section)
+        plan(source, {})
+
+    survives()
+
+
+def test_params_of_any_type(tmp_path):
+    keys = st.sampled_from(
+        [
+            "source",
+            "tolerance",
+            "dtype",
+            "set",
+            "max_shard_size",
+            "tokenizer",
+            "device",
+            "steps",
+            "runs",
+            "alias",
+            "x",
+        ]
+    )
+    section = VALUES | st.dictionaries(keys, VALUES, max_size=3)
+    model = st.dictionaries(keys, VALUES, max_size=2).map(
+        lambda entry: {"m": {"source": "s"} | entry}
+    )
+
+    @given(
+        st.fixed_dictionaries(
+            {},
+            optional={
+                "models": model | section,
+                "parity": section,
+                "watch": section,
+                "registry": section,
+            },
+        )
+    )
+    def survives(tree):
+        (tmp_path / "params.yaml").write_text(yaml.safe_dump(tree))
+        with suppress(unshard.UsageError):
+            params = Params(tmp_path)
+            assert isinstance(params.registry.alias, str)
+            for listed in params.watched.values():
+                assert params.options(listed.options).tolerance > 0
+
+    survives()

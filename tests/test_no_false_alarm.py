@@ -1,0 +1,180 @@
+"""A folder that computes the same function passes, however it does so."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import unshard
+from tests.support import random_models, sources, t5x_writer
+from tests.support.cases import ONE_PER_FAMILY, case, load_model
+from tests.support.faults import Export
+
+
+def passes(name, folder):
+    return unshard.verify(case(name).source, folder, **case(name).options).outcome == "passed"
+
+
+@pytest.mark.parametrize("name", ONE_PER_FAMILY)
+def test_mlp_units_permuted_consistently(name, converted, tmp_path):
+    export = Export(converted(name).out, tmp_path / "same")
+    for matrix in export.matrices("gate") + export.matrices("up"):
+        matrix.copy_(matrix.flip(0))
+    for matrix in export.matrices("down"):
+        matrix.copy_(matrix.flip(1))
+    for key in export.keys(r"c_fc\.bias"):
+        export.tensors[key] = export.tensors[key].flip(0)
+    assert passes(name, export.save())
+
+
+@pytest.mark.parametrize("name", ONE_PER_FAMILY)
+def test_saved_again_by_transformers_in_other_shards(name, converted, tmp_path):
+    load_model(converted(name).out).save_pretrained(tmp_path / "same", max_shard_size="40KB")
+    assert len(list(tmp_path.glob("same/*.safetensors"))) > 1
+    assert unshard.verify(
+        case(name).source, tmp_path / "same", set=case(name).options["set"]
+    ).passed
+
+
+@pytest.mark.parametrize("name", ONE_PER_FAMILY)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_old_export_as_one_bin_file_without_tokenizer(name, dtype, converted, tmp_path):
+    export = Export(converted(name).out, tmp_path / "old")
+    for path in [*export.folder.glob("tokenizer*"), export.folder / "model.safetensors"]:
+        path.unlink()
+    torch.save(
+        {k: t.to(dtype) for k, t in export.tensors.items()}, export.folder / "pytorch_model.bin"
+    )
+    assert passes(name, export.folder)
+
+
+def test_vocabulary_padding_kept(converted, tmp_path):
+    name = sources.EXAMPLE.folder.name
+    export, stored = Export(converted(name).out, tmp_path / "same"), sources.stored_tensors(name)
+    export.tensors |= {
+        "model.embed_tokens.weight": stored["embedding"],
+        "lm_head.weight": stored["head"],
+    }
+    export.config["vocab_size"] = 384
+    assert passes(name, export.save())
+
+
+def test_experts_in_another_order(converted, tmp_path):
+    name = "gpt-mixtral-mlm-torchdist"
+    export = Export(converted(name).out, tmp_path / "same")
+    before = dict(export.tensors)
+    for key in export.keys(r"experts\."):
+        start, number, end = key.partition(key.split(".")[-3] + ".w")
+        export.tensors[key] = before[f"{start}{(int(number[0]) + 1) % 4}.w{end}"]
+    (router,) = export.keys(r"gate\.weight")
+    export.tensors[router] = before[router].roll(-1, 0)
+    assert passes(name, export.save())
+
+
+def test_a_tied_t5_head_stored_as_an_untied_copy(converted, tmp_path):
+    name = "nemo-t5-geglu-tied"
+    export = Export(converted(name).out, tmp_path / "same")
+    export.tensors["lm_head.weight"] = export.tensors["shared.weight"]
+    export.tensors["decoder.final_layer_norm.weight"] /= export.config["d_model"] ** 0.5
+    export.config["tie_word_embeddings"] = False
+    assert passes(name, export.save())
+
+
+@pytest.mark.parametrize("gap", [0, 1e-8, 1e-7, 1e-6])
+def test_ties_and_near_ties_in_routing(gap, tmp_path):
+    def crowd(state):
+        for key in state:
+            if "router" in key:
+                state[key][1:] = state[key][0] + gap * torch.randn_like(state[key][1:])
+
+    source = sources.random_gpt(tmp_path / "source", crowd, num_moe_experts=8, layers=4)
+    assert unshard.convert(source, tmp_path / "out").verdict.passed
+
+
+def test_a_deep_model_that_blows_up_rounding(tmp_path):
+    arrays = random_models.umt5_arrays(layers=24, hidden=64, query_gain=20)
+    t5x_writer.write_step(tmp_path / "run", arrays, "inline")
+    options = {"no_tokenizer": True, "set": {"mlp_activations": ["gelu", "linear"]}}
+    verdict = unshard.convert(tmp_path / "run", tmp_path / "out", **options).verdict
+    (end_to_end,) = (check for check in verdict.checks if "end to end" in check.block)
+    assert verdict.passed and end_to_end.error > 10 * verdict.tolerance
+
+
+@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, "nemo-t5-layer-scaling", "nemo-t5-geglu-tied"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_cast_keeps_the_verdict_tight_and_reports_its_own_loss(name, dtype, converted, tmp_path):
+    fixture = case(name)
+    result = unshard.convert(
+        fixture.source, tmp_path / "out", dtype=dtype, expect=fixture.expected, **fixture.options
+    )
+    exact, cast = (load_file(f"{r.out}/model.safetensors") for r in (converted(name), result))
+    assert all(torch.equal(cast[key], exact[key].to(getattr(torch, dtype))) for key in exact)
+    assert result.verdict.largest_error < 2e-5
+    loss = result.verdict.rounding_loss
+    if all(torch.equal(cast[key].float(), exact[key].float()) for key in exact):
+        assert loss is None
+    else:
+        assert (
+            0.7 < loss["top1_agreement"] <= 1
+            and 0 <= loss["mean_kl"] < 0.1
+            and loss["relative_error"] > 0
+        )
+
+
+def test_overflow_to_infinity_is_refused(tmp_path):
+    source = sources.random_gpt(
+        tmp_path / "source", lambda state: state["model.output_layer.weight"][5].fill_(1e5)
+    )
+    with pytest.raises(unshard.Refusal, match=r"lm_head\.weight holds 1e\+05, which overflows"):
+        unshard.convert(source, tmp_path / "out", dtype="float16", no_parity=True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_expect_catches_what_both_sides_misread(tmp_path):
+    fixture = case("t5x-mt5-no-gin")
+    wrong = fixture.options | {"set": {"mlp_activations": ["silu", "linear"]}}
+    assert (
+        unshard.convert(fixture.source, tmp_path / "believed", **wrong).verdict.proof == "reference"
+    )
+    with pytest.raises(unshard.ParityFailure, match="the recorded logits"):
+        unshard.convert(fixture.source, tmp_path / "out", expect=fixture.expected, **wrong)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda t: t.pop("logits"), "has no logits"),
+        (lambda t: t.update(logits=t["logits"].bfloat16()), "float32 forward pass"),
+        (lambda t: t.update(logits=t["logits"][:, :3].clone()), "of the shape"),
+        (lambda t: t.update(logits=t["logits"][..., :9].clone()), "9 wide"),
+        (lambda t: t["input_ids"].fill_(9999), "do not fit"),
+    ],
+)
+def test_an_unusable_expect_file_is_refused(change, words, converted, tmp_path):
+    tensors = {key: tensor.clone() for key, tensor in load_file(sources.EXAMPLE.expected).items()}
+    change(tensors)
+    save_file(tensors, tmp_path / "expect.safetensors")
+    with pytest.raises(unshard.Refusal, match=words):
+        unshard.verify(
+            sources.EXAMPLE.source,
+            converted(sources.EXAMPLE.folder.name).out,
+            expect=tmp_path / "expect.safetensors",
+        )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ONE_PER_FAMILY)
+def test_on_a_gpu_even_with_tf32_switched_on(name, converted, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    verdict = unshard.verify(case(name).source, converted(name).out, **case(name).options)
+    assert verdict.device == "cuda" and verdict.largest_error < 2e-5
+
+
+def test_the_gate_imports_with_torch_transformers_and_numpy_alone():
+    ours = "deflate isal zstandard tensorstore sentencepiece omegaconf pandera prefect mlflow dvc"
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({ours.split()})); import unshard.parity.gate"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

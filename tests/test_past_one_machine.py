@@ -1,0 +1,128 @@
+"""A real S3 server and a real Dask cluster give the bytes of a local run."""
+
+import json
+import re
+
+import fsspec
+import pytest
+import torch
+
+import unshard
+from tests.support import random_models, services
+from tests.support.cases import case
+from tests.support.commands import background, eventually, run
+from tests.support.sources import EXAMPLE, files_of
+from unshard.containers import remote
+from unshard.flows.children import answers, free_port
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    port = free_port()
+    with (
+        background(
+            "moto_server", "-H", "127.0.0.1", "-p", port, cwd=tmp_path_factory.mktemp("s3")
+        ) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        eventually(lambda: answers(f"http://127.0.0.1:{port}/moto-api/"), server)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            patch.setenv(name, "test")
+        filesystem = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+        filesystem.mkdir("bucket")
+        yield filesystem
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gpt-mistral-nemo2", "nemo-t5-v11-legacy-qkv-gzip", "t5x-byt5-orbax-ocdbt", "t5x-flaxformer"],
+)
+def test_s3_to_s3(name, s3, converted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    s3.put(str(case(name).folder), f"bucket/{name}", recursive=True)
+    source, out = f"s3://bucket/{name}/{case(name).facts['checkpoint']}", f"s3://bucket/out/{name}"
+    uploads, put = [], type(s3)._put_file
+    monkeypatch.setattr(
+        type(s3),
+        "_put_file",
+        lambda self, a, b, **more: uploads.append(b) or put(self, a, b, **more),
+    )
+    assert unshard.convert(source, out).record == converted(name).record
+    assert uploads[-1].endswith("/config.json")
+    s3.get(out, str(tmp_path / "back"), recursive=True)
+    assert files_of(tmp_path / "back") == files_of(converted(name).out)
+    assert unshard.convert(source, out).reused
+    with pytest.raises(unshard.Refusal, match="--overwrite"):
+        unshard.convert(EXAMPLE.source, out)
+    unshard.convert(EXAMPLE.source, out, overwrite=True, max_shard_size="200KB")
+    assert not s3.exists(f"{out}/model.safetensors") and unshard.verify(EXAMPLE.source, out).passed
+
+
+def test_the_optimizer_state_stays_in_the_bucket(s3, tmp_path, monkeypatch):
+    config = random_models.gpt_config(hidden=128, ffn=512)
+    state = dict(random_models.gpt_state(config, 384))
+    model_bytes = sum(tensor.nbytes for tensor in state.values())
+    moments = [{key: torch.randn(t.shape) for key, t in state.items()} for _ in range(3)]
+    torch.save(
+        {"state_dict": state, "hyper_parameters": {"cfg": config}, "optimizer_states": moments},
+        tmp_path / "m.ckpt",
+    )
+    s3.put(str(tmp_path / "m.ckpt"), "bucket/training/m.ckpt")
+    sizes, read = [], remote._Object.read_into
+    monkeypatch.setattr(
+        remote._Object,
+        "read_into",
+        lambda self, at, to: sizes.append(len(to)) or read(self, at, to),
+    )
+    unshard.convert(
+        "s3://bucket/training/m.ckpt", tmp_path / "out", no_parity=True, no_tokenizer=True
+    )
+    assert model_bytes <= sum(sizes) < 1.1 * model_bytes
+
+
+def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    worker = [
+        "dask",
+        "worker",
+        address,
+        "--host",
+        "127.0.0.1",
+        "--nthreads",
+        "1",
+        "--no-nanny",
+        *quiet,
+    ]
+    models = {"numbers": EXAMPLE.source, "t5": case("t5x-flaxformer").source}
+    params = {
+        "cluster": {"scheduler": address},
+        "models": {n: {"source": str(s), "max_shard_size": "50KB"} for n, s in models.items()},
+    }
+    (tmp_path / "params.yaml").write_text(json.dumps(params))
+    with (
+        background("dask", "scheduler", "--host", address, *quiet, cwd=tmp_path, env=prefect_home),
+        background(*worker, cwd=tmp_path, env=prefect_home) as one,
+        background(*worker, cwd=tmp_path, env=prefect_home) as two,
+    ):
+        for process in (one, two):
+            eventually(lambda log=process.log: "Registered to" in log.read_text(), process)
+        run(
+            "unshard", "run", "--name", "numbers", "--out", "spread", cwd=tmp_path, env=prefect_home
+        )
+        run("unshard", "run", cwd=tmp_path, env=prefect_home)
+        for process in (one, two):
+            for task in ("write shard", "convert model"):
+                assert re.search(f"{task}.*Completed", process.log.read_text()), (
+                    process.log.read_text()
+                )
+
+    for name, source in models.items():
+        local = files_of(unshard.convert(source, tmp_path / name, max_shard_size="50KB").out)
+        assert files_of(next(tmp_path.glob(f"models/{name}-*"))) == local
+        assert len(services.versions(tmp_path, name)) == 1
+    assert files_of(tmp_path / "spread") == files_of(tmp_path / "numbers")

@@ -1,0 +1,160 @@
+"""The registry, on a real MLflow store."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import mlflow
+import pytest
+import transformers
+
+import unshard
+from tests.support import services
+from tests.support.cases import case, load_model
+from tests.support.commands import background, eventually
+from tests.support.sources import EXAMPLE
+from unshard.flows.children import answers, free_port
+from unshard.pipeline.params import Params
+from unshard.registry.store import Store
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registry") / "my models 100%"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def register(project):
+    def register(name, result):
+        return Store(Params(project)).register(
+            name, "source", result.record, result.verdict, lambda: Path(result.out)
+        )
+
+    yield register
+    mlflow.set_tracking_uri(None)
+
+
+def test_a_causal_model_answers_each_text(register, converted):
+    result, name = converted(EXAMPLE.folder.name), "it's \"v1.1\" 100% ' OR name != '"
+    version = register(name, result)
+    greedy = EXAMPLE.facts["greedy"]
+    model = mlflow.pyfunc.load_model(version.uri)
+    assert model.predict([row["prompt"] for row in greedy]) == [row["text"] for row in greedy]
+    assert model.predict(["2027 ="], params={"max_new_tokens": 1}) == ["two"]
+    pipeline = mlflow.transformers.load_model(version.uri)
+    assert (
+        pipeline("13 =", max_new_tokens=5, do_sample=False)[0]["generated_text"] == "13 = thirteen"
+    )
+
+    page = mlflow.MlflowClient().get_model_version(name, version.number)
+    assert (
+        page.tags.items()
+        >= {
+            "verdict": "passed",
+            "proof": "recorded",
+            "dtype": "bfloat16",
+            "fingerprint": result.record.fingerprint,
+        }.items()
+    )
+    assert "MistralForCausalLM" in page.description and page.run_id in page.description
+    assert mlflow.get_run(page.run_id).data.metrics["largest_error"] == result.verdict.largest_error
+    assert "Parity passed" in mlflow.artifacts.load_text(
+        f"runs:/{page.run_id}/conversion/report.html"
+    )
+    stored = Path(mlflow.artifacts.download_artifacts(version.uri), "model", "model.safetensors")
+    assert stored.samefile(f"{result.out}/model.safetensors")
+    assert not register(name, result).is_new
+
+
+def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register, converted):
+    out = converted("t5x-umt5").out
+    texts = ["the quick fox", "hello"]
+    answers = mlflow.pyfunc.load_model(register("umt5", converted("t5x-umt5")).uri).predict(texts)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    for text, answer in zip(texts, answers, strict=True):
+        ids = load_model(out).generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=256)
+        assert answer == tokenizer.decode(ids[0], skip_special_tokens=True)
+
+
+def test_an_encoder_gives_a_vector_for_each_text(register, tmp_path):
+    result = unshard.convert(case("t5x-t5-1-0-tied").source, tmp_path / "out", encoder_only=True)
+    vectors = mlflow.pyfunc.load_model(register("encoder", result).uri).predict(
+        ["a", "the fox", "a"]
+    )
+    assert len(vectors) == 3 and vectors[0] == vectors[2] != vectors[1]
+    assert len(vectors[0]) == load_model(result.out).config.d_model
+
+
+def test_the_alias_follows_the_highest_proven_step(register, tmp_path):
+    run_folder = services.t5x_run(tmp_path / "run")
+
+    def step(number, weights, **options):
+        source = services.save_step(run_folder, f"checkpoint_{number}", weights)
+        version = register(
+            "steps", unshard.convert(source, tmp_path / f"out{len(options)}-{number}", **options)
+        )
+        shutil.rmtree(source)
+        return version.number, mlflow.MlflowClient().get_model_version_by_alias(
+            "steps", "champion"
+        ).tags["training_step"]
+
+    assert step(1000, 0) == (1, "1000")
+    assert step(900, 1) == (2, "1000")
+    assert step(2000, 2, no_parity=True) == (3, "1000")
+    assert mlflow.MlflowClient().get_model_version("steps", 3).tags["verdict"] == "unproven"
+    assert step(2000, 2) == (4, "2000")
+    run_id = mlflow.MlflowClient().get_model_version("steps", 2).run_id
+    assert [m.step for m in mlflow.MlflowClient().get_metric_history(run_id, "largest_error")] == [
+        900
+    ]
+
+
+def test_a_crash_before_the_last_call_leaves_no_version(register, converted, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            mlflow.MlflowClient,
+            "finalize_logged_model",
+            lambda *_: signal.raise_signal(signal.SIGINT),
+        )
+        register("crashed", converted("t5x-umt5"))
+    assert not mlflow.search_model_versions(filter_string="name = 'crashed'")
+    assert register("crashed", converted("t5x-umt5")).number == 1
+
+
+def test_through_a_tracking_server_and_served(register, converted, tmp_path, monkeypatch):
+    tracking, serving = free_port(), free_port()
+    command = ["mlflow", "server", "--host", "127.0.0.1", "--port", tracking, "--workers", "1"]
+    with background(
+        *command, cwd=tmp_path, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    ) as server:
+        eventually(lambda: answers(f"http://127.0.0.1:{tracking}/health"), server)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{tracking}")
+        version = register("remote", converted(EXAMPLE.folder.name))
+        assert (version.number, version.alias) == (1, "champion")
+        assert not register("remote", converted(EXAMPLE.folder.name)).is_new
+        command = [
+            "mlflow",
+            "models",
+            "serve",
+            "-m",
+            "models:/remote@champion",
+            "--env-manager",
+            "local",
+            "--port",
+            serving,
+        ]
+        with background(*command, cwd=tmp_path) as served:
+            eventually(lambda: answers(f"http://127.0.0.1:{serving}/ping"), served)
+            answer = services.post(
+                f"http://127.0.0.1:{serving}/invocations", {"inputs": ["2027 =", "13 ="]}
+            )
+        assert answer == {"predictions": ["two thousand twenty seven", "thirteen"]}
+    stored = [p for p in tmp_path.rglob("*") if p.is_file() and p.suffix != ".log"]
+    assert not any(b"hunter2" in path.read_bytes() for path in stored)
+    with pytest.raises(ConnectionError, match="MLflow at http://127") as failure:
+        register("remote", converted(EXAMPLE.folder.name))
+    assert "hunter2" not in str(failure.value)

@@ -1,0 +1,122 @@
+"""`unshard run`: the flow on a real Prefect server, into a real MLflow store."""
+
+import shutil
+import sqlite3
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support import services
+from tests.support.cases import case
+from tests.support.commands import run
+from tests.support.sources import EXAMPLE
+
+pytestmark = pytest.mark.services
+ROOT = Path(__file__).parents[1]
+TASKS = [
+    "load",
+    "config synthesis",
+    "weight remap",
+    "tokenizer export",
+    "parity",
+    "MLflow registration",
+]
+WITH_K_AND_V_EXCHANGED = """
+from unshard.cli.main import main
+from unshard.families import llama_like
+right = llama_like.attention_part
+llama_like.attention_part = lambda spec, heads, part: right(spec, heads, [0, 2, 1][part])
+main()
+"""
+WITH_A_FLAKY_DISK = """
+import os
+from unshard.cli.main import main
+real, faults = os.pwrite, [OSError(5, "Input/output error")]
+def pwrite(*arguments):
+    if faults:
+        raise faults.pop()
+    return real(*arguments)
+os.pwrite = pwrite
+main()
+"""
+
+
+def recorded(home, query):
+    with closing(sqlite3.connect(f"{home['PREFECT_HOME']}/prefect.db")) as database:
+        return database.execute(query).fetchall()
+
+
+def tasks_of_the_last_run(home):
+    last = "select id from flow_run order by created desc limit 1"
+    return recorded(
+        home,
+        f"select name, state_type, run_count from task_run where flow_run_id = ({last}) order by start_time",
+    )
+
+
+def test_two_simultaneous_first_runs_give_one_version(tmp_path):
+    home = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    moved = shutil.copy(EXAMPLE.source, tmp_path / "moved.nemo")
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(
+            pool.map(
+                lambda s: run("unshard", "run", s, "--name", "numbers", cwd=tmp_path, env=home),
+                [EXAMPLE.source, moved],
+            )
+        )
+    assert all("models:/numbers/1" in done.stdout for done in runs)
+    assert len(services.versions(tmp_path, "numbers")) == len(list(tmp_path.glob("models/*"))) == 1
+    assert tasks_of_the_last_run(home) == [(name, "COMPLETED", 1) for name in TASKS]
+    assert recorded(home, "select count(*) from task_run where state_type = 'COMPLETED'") == [(12,)]
+    artifacts = set(recorded(home, "select key, type from artifact"))
+    assert artifacts >= {
+        ("remap-progress", "progress"),
+        ("key-mapping", "table"),
+        ("parity-verdict", "markdown"),
+    }
+    assert (
+        run(sys.executable, ROOT / "examples" / "generate.py", cwd=tmp_path).stdout
+        == "2027 = two thousand twenty seven\n"
+    )
+
+
+def test_a_planted_fault_leaves_no_folder_and_no_version(tmp_path, prefect_home):
+    command = [sys.executable, "-c", WITH_K_AND_V_EXCHANGED, "run", EXAMPLE.source, "--out", "out"]
+    done = run(*command, cwd=tmp_path, env=prefect_home, code=4)
+    assert "layer 0 attention" in done.stderr and done.stdout == ""
+    assert not (tmp_path / "out").exists() and (tmp_path / "out.report.html").exists()
+    assert services.versions(tmp_path, "model") == []
+    assert tasks_of_the_last_run(prefect_home)[-1] == ("parity", "FAILED", 1)
+    client = services.registry(tmp_path)
+    (failed,) = client.search_runs([client.get_experiment_by_name("unshard").experiment_id])
+    assert failed.info.status == "FAILED"
+    assert [a.path for a in client.list_artifacts(failed.info.run_id, "conversion")] == [
+        "conversion/report.html"
+    ]
+
+
+def test_a_passing_fault_is_retried_and_a_refusal_stops_no_other_model(tmp_path, prefect_home):
+    (tmp_path / "params.yaml").write_text(
+        f"models:\n  bad: {{source: '{case('nemo-t5-refuse-head-bias').source}'}}\n"
+        f"  good: {{source: '{EXAMPLE.source}', dtype: float16}}\n"
+    )
+    done = run(
+        sys.executable,
+        "-c",
+        WITH_A_FLAKY_DISK,
+        "run",
+        "--no-parity",
+        cwd=tmp_path,
+        env=prefect_home,
+        code=3,
+    )
+    assert "Refused (bad): tokens_head.bias" in done.stderr
+    (version,) = services.versions(tmp_path, "good")
+    assert (version.tags["dtype"], version.tags["verdict"]) == ("float16", "unproven")
+    assert ("weight remap", "COMPLETED", 2) in tasks_of_the_last_run(prefect_home)
+    assert recorded(prefect_home, "select max(run_count) from task_run where name = 'load'") == [
+        (1,)
+    ]

@@ -1,0 +1,126 @@
+"""The same folder gives the same logits and token ids in Transformers 4.57."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import unshard
+from tests.support import sources
+from tests.support.cases import CONVERTIBLE, TOLERANCE, case, load_model
+from tests.support.commands import run
+from unshard.tokenizer.export import AWKWARD_TEXTS
+
+OVERLAY = Path(__file__).parents[1] / ".venv-4.57"
+PROGRAM = """
+import json, sys, torch, transformers
+from safetensors.torch import load_file, save_file
+assert transformers.__version__.startswith("4.57")
+answers = []
+for folder, inputs, texts, result in json.load(sys.stdin):
+    name = json.load(open(folder + "/config.json"))["architectures"][0]
+    model, loading = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(loading.values()), (folder, loading)
+    save_file({"output": model(**load_file(inputs))[0].detach().contiguous()}, result)
+    answers.append(transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids)
+print(json.dumps(answers))
+"""
+# Mixes of features that no fixture has, but that a family claims.
+MIXES = {
+    "mistral, uneven heads": {"hidden": 30, "kv_channels": 8},
+    "mistral, llama 3 rope": {
+        "window_size": [5, 0],
+        "scale_positional_embedding": True,
+        "old_context_len": 16,
+    },
+    "llama, 1 + w and geglu": {
+        "layernorm_zero_centered_gamma": True,
+        "activation": "fast-geglu",
+        "bias_activation_fusion": False,
+    },
+    "gemma, erf and linear rope": {
+        "apply_embedding_scaling": True,
+        "activation": "geglu",
+        "bias_activation_fusion": False,
+        "seq_len_interpolation_factor": 3,
+    },
+    "qwen3, window, interleaved": {
+        "qk_layernorm": True,
+        "window_size": [5, 0],
+        "rotary_interleaved": True,
+    },
+    "mixtral, window": {"num_moe_experts": 4, "window_size": [5, 0], "kv_channels": 6},
+    "qwen2 moe, linear rope": {
+        "num_moe_experts": 4,
+        "moe_router_pre_softmax": True,
+        "seq_len_interpolation_factor": 2,
+    },
+    "qwen3 moe, softmax first": {
+        "num_moe_experts": 4,
+        "moe_router_pre_softmax": True,
+        "qk_layernorm": True,
+    },
+    "qwen2, window": {"qkv_bias": True, "window_size": [5, 0], "kv_channels": 6},
+    "llama, qkv bias with a tokenizer that is not Qwen's": {"qkv_bias": True},
+    "llama, biases": {"bias": True},
+    "nemotron, plain norm, biases": {
+        "normalization": "layernorm",
+        "activation": "gelu",
+        "bias": True,
+        "rotary_percentage": 0.5,
+    },
+    "stablelm, qkv bias, linear rope": {
+        "normalization": "layernorm",
+        "qkv_bias": True,
+        "seq_len_interpolation_factor": 2,
+        "rotary_percentage": 0.5,
+        "rotary_interleaved": True,
+    },
+    "gpt2, untied, no biases": {
+        "normalization": "layernorm1p",
+        "activation": "squared-relu",
+        "position_embedding_type": "learned_absolute",
+        "groups": 4,
+        "max_position_embeddings": 24,
+    },
+}
+
+
+@pytest.mark.skipif(not OVERLAY.exists(), reason="`make test` installs Transformers 4.57")
+def test_every_fixture_and_every_mix(converted, tmp_path):
+    folders = [(converted(name).out, case(name).recording()[0]) for name in CONVERTIBLE]
+    ids = {"input_ids": torch.arange(40).view(2, 20) + 9}
+    for index, (title, config) in enumerate(MIXES.items()):
+        source, options = sources.random_gpt(tmp_path / f"mix{index}", **config), {}
+        if title == "qwen2, window":
+            options = case("gpt-qwen2-mlm-legacy").options | {"set": {"override_vocab_size": 384}}
+        result = unshard.convert(source, tmp_path / title, **options)
+        assert result.record.architecture.lower().startswith(title.split(",")[0].replace(" ", ""))
+        folders.append((result.out, ids))
+    for name in ("t5x-umt5", "nemo-t5-geglu-tied"):
+        out = unshard.convert(
+            case(name).source, tmp_path / name, encoder_only=True, **case(name).options
+        ).out
+        folders.append((out, ids))
+
+    texts = [*AWKWARD_TEXTS, "the <extra_id_0> walks<extra_id_1>, <extra_id_2>."]
+    requests = []
+    for index, (folder, inputs) in enumerate(folders):
+        save_file(inputs, tmp_path / f"in{index}")
+        requests.append(
+            [folder, str(tmp_path / f"in{index}"), texts, str(tmp_path / f"out{index}")]
+        )
+    done = run(
+        sys.executable, "-c", PROGRAM, input=json.dumps(requests), env={"PYTHONPATH": str(OVERLAY)}
+    )
+
+    for (folder, inputs), request, found in zip(
+        folders, requests, json.loads(done.stdout), strict=True
+    ):
+        difference = load_file(request[3])["output"] - load_model(folder)(**inputs)[0]
+        assert difference.abs().max() <= TOLERANCE, folder
+        assert found == transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids, folder
