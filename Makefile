@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/python examples/generate.py
 
 test: install .venv-4.57/.installed
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,9 +18,8 @@ from benchmarks.cases import BY_KEY, Case
 
 
 def files_by_key(folder: Path) -> dict[str, Path]:
-    return {
-        key: file for file in folder.glob("*.safetensors") for key in safe_open(file, "pt").keys()
-    }
+    keys = {file: safe_open(file, "pt").keys() for file in folder.glob("*.safetensors")}
+    return {key: file for file, own in keys.items() for key in own}
 
 
 def from_lean_folder(folder: Path):

@@ -10,7 +10,6 @@ import pickle
 import re
 import sys
 import tarfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +17,7 @@ import numpy as np
 from benchmarks.cases import BY_KEY, Case
 
 
-def open_members(source: Path, stack: ExitStack) -> dict:
-    if source.is_dir():
-        return {str(p.relative_to(source)): (lambda p=p: p.open("rb")) for p in source.rglob("*")}
-    tar = stack.enter_context(tarfile.open(source))
+def open_members(tar: tarfile.TarFile) -> dict:
     members = {m.name.removeprefix("./"): m for m in tar if m.isfile()}
     if tar.fileobj.__class__.__name__ == "GzipFile":  # torch.load seeks, which gzip does badly
         return {n: (lambda m=m: io.BytesIO(tar.extractfile(m).read())) for n, m in members.items()}
@@ -227,11 +223,11 @@ def main(case: Case, source: Path, out: Path) -> None:
         import torch
         from safetensors.torch import save_file
 
-        with ExitStack() as stack:
+        with tarfile.open(source) as tar:
             load = {"ckpt": load_ranks, "torch_dist": load_torch_dist, "zarr": load_zarr}[
                 case.layout
             ]
-            state = load(open_members(source, stack))
+            state = load(open_members(tar))
         tensors = (remap_gpt if case.model == "gpt" else remap_nemo_t5)(state, case)
         tensors = {
             k: t.to(getattr(torch, case.dtype or "bfloat16")).contiguous()

@@ -62,7 +62,7 @@ def convert_and_register(
 def _run_tasks(conversion: Conversion, name: str, params: Params) -> Outcome:
     load(conversion)
     synthesize_config(conversion)
-    remap_weights(conversion, on_cluster=cluster.is_in_use())
+    remap_weights(conversion, cluster.shard_spreader(conversion))
     export_tokenizer(conversion)
     try:
         check_parity(conversion)

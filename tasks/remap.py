@@ -1,8 +1,5 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-from prefect.futures import wait
 
 from unshard.errors import Refusal
 from unshard.pipeline import build
@@ -14,17 +11,9 @@ from unshard.tasks.common import progress_bar, show_table, step
 
 
 @step("weight remap")
-def remap_weights(conversion: Conversion, on_cluster: bool = False) -> None:
-    def spread(files: list[str], key: str) -> dict[str, int]:
-        job, root = conversion.job, str(conversion.workspace.root)
-        futures = [
-            write_shard.submit(str(job.source), asdict(job.options), root, f, key) for f in files
-        ]
-        wait(futures)  # no worker may still be writing when a failure clears the folder
-        return {file: future.result() for file, future in zip(files, futures, strict=True)}
-
+def remap_weights(conversion: Conversion, elsewhere: build.Elsewhere | None) -> None:
     with progress_bar("remap"):
-        conversion.remap(spread if on_cluster else None)
+        conversion.remap(elsewhere)
     columns = ("key", "shape", "source_key", "how")
     rows = [{column: row[column] for column in columns} for row in conversion.job.target_manifest]
     show_table("key-mapping", "Key mapping", rows)

@@ -34,6 +34,7 @@ def s3(tmp_path_factory):
             patch.setenv(name, "test")
         filesystem = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         filesystem.mkdir("bucket")
+        filesystem.log = server.log
         yield filesystem
 
 
@@ -45,14 +46,8 @@ def test_s3_to_s3(name, s3, converted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     s3.put(str(case(name).folder), f"bucket/{name}", recursive=True)
     source, out = f"s3://bucket/{name}/{case(name).facts['checkpoint']}", f"s3://bucket/out/{name}"
-    uploads, put = [], type(s3)._put_file
-    monkeypatch.setattr(
-        type(s3),
-        "_put_file",
-        lambda self, a, b, **more: uploads.append(b) or put(self, a, b, **more),
-    )
     assert unshard.convert(source, out).record == converted(name).record
-    assert uploads[-1].endswith("/config.json")
+    assert re.findall(r"PUT (\S+)", s3.log.read_text())[-1] == f"/bucket/out/{name}/config.json"
     s3.get(out, str(tmp_path / "back"), recursive=True)
     assert files_of(tmp_path / "back") == files_of(converted(name).out)
     assert unshard.convert(source, out).reused

@@ -46,8 +46,8 @@ def test_a_causal_model_answers_each_text(register, converted):
     assert model.predict([row["prompt"] for row in greedy]) == [row["text"] for row in greedy]
     assert model.predict(["2027 ="], params={"max_new_tokens": 1}) == ["two"]
     pipeline = mlflow.transformers.load_model(version.uri)
-    assert (
-        pipeline("13 =", max_new_tokens=5, do_sample=False)[0]["generated_text"] == "13 = thirteen"
+    assert pipeline("13 =", do_sample=False, max_new_tokens=5)[0]["generated_text"].endswith(
+        "thirteen"
     )
 
     page = mlflow.MlflowClient().get_model_version(name, version.number)

@@ -116,6 +116,7 @@ class Params:
                 for name, value in _section(f"{FILE}: {where}", entry).items()
                 if value is not None
             }
+            _require_literal(where, options)
             source = options.pop("source", None)
             if not isinstance(source, str) or not source:
                 raise UsageError(f"{FILE}: {where} needs a `source`, the path of its checkpoint.")
@@ -134,6 +135,11 @@ def _section(where: str, values: Any) -> dict[str, Any]:
     return values or {}
 
 
+def _require_literal(where: str, values: object) -> None:
+    if "${" in str(values):
+        raise UsageError(f"{FILE}: {where} uses ${{...}}, which DVC would not resolve.")
+
+
 def _typed(schema: type[T], where: str, values: Any) -> T:
     values = {k: v for k, v in _section(f"{FILE}: {where}", values).items() if v is not None}
     if not values:
@@ -141,10 +147,7 @@ def _typed(schema: type[T], where: str, values: Any) -> T:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    if "${" in str(values):
-        raise UsageError(
-            f"{FILE}: {where} uses ${{...}}, which DVC would not resolve. Write the value."
-        )
+    _require_literal(where, values)
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
     except (OmegaConfBaseException, TypeError) as error:

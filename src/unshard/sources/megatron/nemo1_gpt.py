@@ -20,7 +20,7 @@ def read_spec(settings: Settings) -> DecoderSpec:
     found["groups"] = settings.integer("num_query_groups", found["heads"])
     found["norm"] = settings.choice("normalization", "layernorm", _NORMS)
     one_plus = str(settings.get("normalization", "layernorm")).lower() == "layernorm1p"
-    found["norm_adds_one"] = one_plus or (core and settings.flag("layernorm_zero_centered_gamma"))
+    found["norm_adds_one"] = (settings.flag("layernorm_zero_centered_gamma") and core) or one_plus
     found["linear_bias"] = settings.flag("bias", True)
     found["qkv_bias"] = settings.flag("bias", True) or (core and settings.flag("qkv_bias"))
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)

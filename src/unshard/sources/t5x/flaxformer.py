@@ -37,7 +37,7 @@ _SETTINGS: dict[str, dict[str, tuple[str, Any]]] = {
     },
 }
 _HARMLESS = re.compile(
-    r"dtype|dropout|_init$|axis_name|^axes$|partitioning|remat|^name$|^one_hot$|^use_scale$"
+    r"dtype|dropout|_init$|axis_name|^axes$|partitioning|sharding|remat|^name$|^one_hot$|^use_scale$"
     r"|^use_bias$|^precision$|^float32_logits$|^sow_|^spmd_annotations$|^scanned$|^scan_layers$"
     r"|^split_head_kernel$|^reshape_kernel$|^qkv_features$"
 )
