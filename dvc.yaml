@@ -1,10 +1,13 @@
 # Three stages for each model in params.yaml. `unshard step` learns the model from the stage's
 # name; the options after it are there so that DVC reruns a model when they change.
+vars:
+  - unshard: env PATH="$PATH:.venv/bin" unshard # also where .venv is not activated
+
 stages:
   build:
     foreach: ${models}
     do:
-      cmd: unshard step build -- ${item}
+      cmd: ${unshard} step build -- ${item}
       deps:
         - ${item.source}
       outs:
@@ -13,7 +16,7 @@ stages:
   parity:
     foreach: ${models}
     do:
-      cmd: unshard step parity -- ${item}
+      cmd: ${unshard} step parity -- ${item}
       deps:
         - ${item.source}
         - .unshard/work/${key}
@@ -33,7 +36,7 @@ stages:
   register:
     foreach: ${models}
     do:
-      cmd: unshard step register
+      cmd: ${unshard} step register
       always_changed: true # DVC cannot see the registry
       deps:
         - .unshard/work/${key}

@@ -18,7 +18,8 @@ BARE_START = """
 from unshard.flows.server import prefect_api
 with prefect_api():
     import mlflow, prefect
-    prefect.flow(lambda: mlflow.MlflowClient("sqlite:///mlflow.db").search_experiments(), name="bare")()
+    client = mlflow.MlflowClient("sqlite:///mlflow.db")
+    prefect.flow(lambda: client.search_experiments(), name="bare")()
 """
 
 

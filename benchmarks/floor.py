@@ -1,4 +1,4 @@
-"""The floor, as a program: a synced copy of SOURCE's bytes, after bare decompression on all cores."""
+"""The floor, as a program: a synced copy of SOURCE, after bare decompression on all cores."""
 
 import os
 import shutil

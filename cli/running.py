@@ -22,7 +22,11 @@ MLFLOW_PORT = 5000
 
 def run(source: str | None, name: str | None, out: str | None, flags: dict[str, Any]) -> int:
     params = Params()
-    models = [Model(name or "", source, {})] if source else _listed(params, name)
+    models = (
+        [Model(name or "", source, params.listed_options(name))]
+        if source
+        else _listed(params, name)
+    )
     if out and len(models) > 1:
         raise UsageError("--out is for one model. Give a SOURCE, or choose one with --name.")
     # Whatever can be told at once should not wait for a server.

@@ -45,9 +45,7 @@ def convert_and_register(
     source = params.resolve(source)
     name = name or as_name(run_name(open_place(source)))
     require_name(name)
-    if options is None:
-        listed = (params.models | params.watched).get(name)
-        options = listed.options if listed else {}
+    options = params.listed_options(name) if options is None else options
     destination = params.resolve(out) if out else OwnFolder(params.folder / "models", name)
     existed = open_place(source).exists()
     try:

@@ -1,3 +1,5 @@
+"""Step 2: chooses the class, and makes the config and the plan."""
+
 from unshard.pipeline.conversion import Conversion
 from unshard.tasks.common import show_table, step
 

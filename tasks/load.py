@@ -1,3 +1,5 @@
+"""Step 1: finds the checkpoint, and reads its metadata."""
+
 from unshard.pipeline.conversion import Conversion
 from unshard.tasks.common import show_text, step
 

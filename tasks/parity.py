@@ -1,3 +1,5 @@
+"""Step 5: the gate."""
+
 from unshard.errors import ParityFailure
 from unshard.parity.verdict import PROOFS
 from unshard.pipeline.conversion import Conversion

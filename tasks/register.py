@@ -1,3 +1,5 @@
+"""Step 6: the MLflow run and model version."""
+
 from typing import TYPE_CHECKING
 
 from unshard.pipeline.conversion import Conversion

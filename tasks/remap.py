@@ -1,3 +1,5 @@
+"""Step 3: writes the weights."""
+
 from pathlib import Path
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Step 4: writes the tokenizer, the configs and the record."""
+
 from unshard.pipeline.conversion import Conversion
 from unshard.tasks.common import step
 

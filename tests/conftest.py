@@ -31,8 +31,11 @@ settings.load_profile("quick")
 class SchemasInProcess:
     """The real schemas, without a second process for each of hundreds of conversions."""
 
-    def require(self, source, target):
-        assert schemas.violations(source, target) == []
+    def __init__(self, source, target):
+        self.violations = schemas.violations(source, target)
+
+    def require(self):
+        assert self.violations == []
 
     def close(self):
         pass

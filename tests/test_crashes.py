@@ -98,7 +98,8 @@ def test_a_signal_stops_a_conversion(number, source, tmp_path):
         children = psutil.Process(process.pid).children()
         process.send_signal(number)
         assert process.wait(30) == 130
-    assert all(map(is_gone, children)) and not (tmp_path / "out").exists()
+        eventually(lambda: all(map(is_gone, children)), seconds=10)
+    assert not (tmp_path / "out").exists()
     assert "Traceback" not in process.log.read_text()
 
 

@@ -233,9 +233,9 @@ def test_things_that_are_no_checkpoint(converted, tmp_path):
 def test_the_schemas_refuse_in_their_own_process():
     job = Job(str(EXAMPLE.source), Options())
     source, target = job.source_manifest, job.target_manifest
-    SchemaCheck().require(source, target)
+    SchemaCheck(source, target).require()
     faulty = [target[1] | {"shape": [1]}, target[2] | {"dtype": "int8"}, *target[2:]]
     with pytest.raises(unshard.Refusal) as refusal:
-        SchemaCheck().require(source, faulty)
+        SchemaCheck(source, faulty).require()
     for words in ("used or dropped", "what the config implies", "uniqueness", "isin"):
         assert words in str(refusal.value)

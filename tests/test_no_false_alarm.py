@@ -59,6 +59,8 @@ def test_vocabulary_padding_kept(converted, tmp_path):
     }
     export.config["vocab_size"] = 384
     assert passes(name, export.save())
+    export.tensors["lm_head.weight"][380:] = 0
+    assert passes(name, export.save())
 
 
 def test_experts_in_another_order(converted, tmp_path):

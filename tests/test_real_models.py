@@ -1,5 +1,7 @@
 """Trained weights have outliers that random ones lack. They come back unchanged, and pass."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -47,6 +49,8 @@ def test_round_trip(packing, tmp_path):
         torch.testing.assert_close(mine, theirs[:, : mine.shape[1]], rtol=1e-5, atol=1e-4)
     assert tokenizers[1].chat_template == tokenizers[0].chat_template
 
-    # The hub's own folder is one that another tool wrote.
-    options = {"no_tokenizer": True} if name == real_models.FLAN else {"tokenizer": result.out}
-    assert unshard.verify(source, original_folder, **options).passed
+    # The hub's own folder is one that another tool wrote. Transformers 5 rebuilds the tokenizers
+    # of all but GPT-2 in a way that gives other ids for some texts, so those are left out.
+    theirs = shutil.copytree(original_folder, tmp_path / "theirs")
+    options = {} if name == real_models.GPT2 else {"no_tokenizer": True}
+    assert unshard.verify(source, theirs, **options).passed

@@ -51,10 +51,8 @@ def recorded(home, query):
 
 def tasks_of_the_last_run(home):
     last = "select id from flow_run order by created desc limit 1"
-    return recorded(
-        home,
-        f"select name, state_type, run_count from task_run where flow_run_id = ({last}) order by start_time",
-    )
+    query = f"select name, state_type, run_count from task_run where flow_run_id = ({last})"
+    return recorded(home, f"{query} order by start_time")
 
 
 def test_two_simultaneous_first_runs_give_one_version(tmp_path):

@@ -33,9 +33,8 @@ def test_no_pickle_or_yaml_runs_code(tmp_path):
         source / "model_weights.ckpt", lambda state: state.update(x=MakesFolder(mark))
     )
     with (source / "model_config.yaml").open("a") as file:
-        file.write(
-            f"one: !!python/object/apply:os.mkdir [{mark}]\ntwo: {{_target_: os.mkdir, path: {mark}}}\n"
-        )
+        file.write(f"one: !!python/object/apply:os.mkdir [{mark}]\n")
+        file.write(f"two: {{_target_: os.mkdir, path: {mark}}}\n")
     assert unshard.convert(source, tmp_path / "out").verdict.passed
     assert not mark.exists()
 

@@ -23,7 +23,8 @@ assert transformers.__version__.startswith("4.57")
 answers = []
 for folder, inputs, texts, result in json.load(sys.stdin):
     name = json.load(open(folder + "/config.json"))["architectures"][0]
-    model, loading = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    load = getattr(transformers, name).from_pretrained
+    model, loading = load(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), (folder, loading)
     save_file({"output": model(**load_file(inputs))[0].detach().contiguous()}, result)
     answers.append(transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids)

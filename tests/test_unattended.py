@@ -40,7 +40,8 @@ with prefect_api():
         looks = [watch_runs(), watch_runs()]
         time.sleep = sleep
     looks += [watch_runs(), watch_runs()]
-print(json.dumps([[(Path(row["step"]).name, row["outcome"].split()[0]) for row in look] for look in looks]))
+brief = lambda row: (Path(row["step"]).name, row["outcome"].split()[0])
+print(json.dumps([list(map(brief, look)) for look in looks]))
 """
 
 

@@ -1,4 +1,4 @@
-"""Writes Megatron's formats with torch alone, from (key, whole tensor) pairs with numbered layers."""
+"""Writes Megatron's formats with torch alone, from (key, tensor) pairs with numbered layers."""
 
 import argparse
 import io

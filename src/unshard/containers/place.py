@@ -1,5 +1,6 @@
 """Files and folders that look alike on a disk, in an object store and inside an archive."""
 
+import errno
 import os
 import posixpath
 import re
@@ -14,6 +15,7 @@ from unshard.containers.blob import Blob, DiskFile, Scratch
 from unshard.errors import Refusal
 
 LFS_POINTER = b"version https://git-lfs"
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 class Store(Protocol):
@@ -84,8 +86,10 @@ class Disk:
     def blob(self, path: str) -> Blob | None:
         try:
             status = os.stat(path)  # noqa: PTH116 - called once for each chunk
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if error.errno in _NOT_THERE:
+                return None
+            raise
         if not stat.S_ISREG(status.st_mode):
             return None
         return Blob(path, DiskFile(path, status), 0, status.st_size)
@@ -93,8 +97,10 @@ class Disk:
     def names(self, path: str) -> list[str] | None:
         try:
             return os.listdir(path)  # noqa: PTH208
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if error.errno in _NOT_THERE:
+                return None
+            raise
 
     def describe(self, path: str) -> str:
         return path

@@ -61,7 +61,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _MAKE_TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
 
-def _guarded(load: Callable[["_Unpickler"], None]) -> Callable[["_Unpickler"], None]:
+def _guarded(load: Callable[[Any], None]) -> Callable[["_Unpickler"], None]:
     def load_and_check(unpickler: "_Unpickler") -> None:
         load(unpickler)
         unpickler.check_tuple()

@@ -68,7 +68,7 @@ class BlockwisePass:
         wanted = self._memory
         if self._reference.has_head:
             last = self._reference.final_norm(self._reference.stacks[-1], self._given)
-            wanted = self._reference.head(last)[..., : trial.rows]
+            found, wanted = found[..., : trial.rows], self._reference.head(last)[..., : trial.rows]
             self._compare(anatomy.HEAD, found, wanted)
         assert wanted is not None
         return found[_PROMPT, self._real], wanted[_ALONE, self._real]

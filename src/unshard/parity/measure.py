@@ -18,7 +18,7 @@ def relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
     return float(((found - wanted).abs().amax(-1) / scale).max())
 
 
-def rounding_loss(rounded: torch.Tensor, exact: torch.Tensor) -> dict[str, float]:
+def agreement(rounded: torch.Tensor, exact: torch.Tensor) -> dict[str, float]:
     """Both are logits, [tokens, vocabulary]."""
     logs, exact_logs = rounded.cpu().double().log_softmax(-1), exact.cpu().double().log_softmax(-1)
     divergence = (exact_logs.exp() * (exact_logs - logs)).sum(-1).clamp(min=0)
@@ -26,5 +26,4 @@ def rounding_loss(rounded: torch.Tensor, exact: torch.Tensor) -> dict[str, float
         "top1_agreement": float((rounded.argmax(-1) == exact.argmax(-1)).float().mean()),
         "mean_kl": float(divergence.mean()),
         "max_kl": float(divergence.max()),
-        "relative_error": relative_error(rounded, exact),
     }

@@ -1,18 +1,16 @@
 """What lies between text and the model: the tokenizer, and where generation starts and stops."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
-from unshard.parity.reference.model import Inputs
 from unshard.parity.trial import Trial
 
 TOKENIZER, SPECIAL_IDS = "the tokenizer", "the special token ids"
-PROMPTS = ("The quick brown fox", "2027 =")
-NEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -32,109 +30,75 @@ class TextFacts:
 def check_special_ids(
     trial: Trial, facts: TextFacts, generation_config: dict[str, Any] | None
 ) -> None:
-    # generate() reads generation_config.json, and config.json only where that file is missing.
+    if not trial.reference.has_head:
+        return
     config = trial.candidate.config.to_dict()
-    for file, values in [("config.json", config), ("generation_config.json", generation_config)]:
-        if values is None or not trial.reference.has_head:
-            continue
-        if facts.eos is not None:
-            stops = values.get("eos_token_id")
-            stops = stops if isinstance(stops, list) else [stops]
-            complete = facts.eos in stops or (
-                file == "config.json" and generation_config is not None
-            )
-            right = complete and stops and set(stops) <= set(facts.stop_ids)
-            fault = f"eos_token_id is {stops}, where the source stops on {facts.stop_ids}"
-            trial.state(SPECIAL_IDS, f"eos in {file}", "" if right else fault)
-        if facts.decoder_start is not None:
-            start = values.get("decoder_start_token_id")
-            fault = f"decoder_start_token_id is {start}, and the source's is {facts.decoder_start}"
-            trial.state(
-                SPECIAL_IDS,
-                f"the decoder's start in {file}",
-                "" if start == facts.decoder_start else fault,
-            )
+    # generate() reads generation_config.json, and config.json only where that file is missing.
+    decisive = config if generation_config is None else generation_config
+    for values, file in [(config, "config.json"), (generation_config, "generation_config.json")]:
+        if values is not None:
+            faults = _id_faults(values, facts, values is decisive)
+            trial.state(SPECIAL_IDS, f"eos and the decoder's start in {file}", next(faults, ""))
+
+
+def _id_faults(values: dict[str, Any], facts: TextFacts, is_decisive: bool) -> Iterator[str]:
+    eos, start = values.get("eos_token_id"), values.get("decoder_start_token_id")
+    stops = eos if isinstance(eos, list) else [] if eos is None else [eos]
+    lacks_eos = is_decisive and facts.eos not in stops
+    if facts.eos is not None and (lacks_eos or any(stop not in facts.stop_ids for stop in stops)):
+        yield f"eos_token_id is {eos}, where the source stops on {facts.stop_ids}"
+    if facts.decoder_start not in (None, start) and (is_decisive or start is not None):
+        yield f"decoder_start_token_id is {start}, and the source's is {facts.decoder_start}"
 
 
 def check_tokenizer(trial: Trial, facts: TextFacts, folder: Path) -> Any:
-    """Returns the tokenizer, as users will load it."""
+    """Returns the tokenizer as users will load it, if it is right."""
+    generic: Any = transformers.PreTrainedTokenizerFast
+    file = folder / "tokenizer.json"
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Version 5's classes rebuild parts of the file. Version 4 and servers take it as it is.
+        plain = (
+            generic(tokenizer_file=str(file))
+            if type(tokenizer) is not generic and file.exists()
+            else None
+        )
     except Exception as error:
         trial.state(TOKENIZER, "loading", f"it does not load ({type(error).__name__})")
         return None
+    probes = {
+        "every token's id": _misplaced(tokenizer, facts),
+        f"{len(facts.samples)} awkward texts": _misread(tokenizer, facts),
+        "its special tokens": _wrong_specials(tokenizer, facts),
+    }
+    if plain is not None:
+        probes["the same texts, by tokenizer.json alone"] = _misread(plain, facts)
+    faults = {probe: next(found, "") for probe, found in probes.items()}
+    for probe, fault in faults.items():
+        trial.state(TOKENIZER, probe, fault)
+    return None if any(faults.values()) else tokenizer
 
-    def first(faults: Any) -> str:
-        return next(iter(faults), "")
 
+def _misplaced(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
     found = tokenizer.convert_ids_to_tokens(list(range(min(len(facts.tokens), len(tokenizer)))))
-    spelled = zip(found + [None] * (len(facts.tokens) - len(found)), facts.tokens, strict=True)
-    misplaced = (
-        f"id {index} is {mine!r}, where the source has {theirs!r}"
-        for index, (mine, theirs) in enumerate(spelled)
-        if theirs and _usual_spelling(mine) != _usual_spelling(theirs)
-    )
-    trial.state(TOKENIZER, "every token's id", first(misplaced))
-    encoders = {"": lambda text: tokenizer(text, add_special_tokens=False).input_ids}
-    is_generic = type(tokenizer) is transformers.PreTrainedTokenizerFast
-    if not is_generic and (folder / "tokenizer.json").exists():
-        # Version 5's classes rebuild parts of this file. Version 4 and servers take it as it is.
-        plain = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-        encoders[", by tokenizer.json alone"] = lambda text: plain.encode(
-            text, add_special_tokens=False
-        )
-    for how, encode in encoders.items():
-        wrong = (
-            f"{text!r} gives {mine}, where the source gives {theirs}"
-            for text, theirs in facts.samples
-            if (mine := encode(text)) != theirs
-        )
-        trial.state(TOKENIZER, f"{len(facts.samples)} awkward texts{how}", first(wrong))
+    for index, (mine, theirs) in enumerate(zip_longest(found, facts.tokens)):
+        if theirs and mine != theirs and _unmarked(mine or "") != _unmarked(theirs):
+            yield f"id {index} is {mine!r}, where the source has {theirs!r}"
+
+
+def _unmarked(token: str) -> str:
+    return token.replace("▁<extra_id_", "<extra_id_")
+
+
+def _misread(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
+    for text, theirs in facts.samples:
+        if (mine := tokenizer(text, add_special_tokens=False).input_ids) != theirs:
+            yield f"{text!r} gives {mine}, where the source gives {theirs}"
+
+
+def _wrong_specials(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
     text, ids = facts.samples[0]
-    mine, theirs = tokenizer(text).input_ids, facts.before + ids + facts.after
-    fault = f"a plain call gives {mine}, where the model expects {theirs}"
-    trial.state(TOKENIZER, "the tokens around a text", "" if mine == theirs else fault)
-    fault = f"its eos is {tokenizer.eos_token_id}, where the source's is {facts.eos}"
-    trial.state(
-        TOKENIZER,
-        "its eos",
-        "" if facts.eos is None or tokenizer.eos_token_id in facts.stop_ids else fault,
-    )
-    return tokenizer
-
-
-def _usual_spelling(token: str | None) -> str | None:
-    return token and token.replace("▁<extra_id_", "<extra_id_")
-
-
-def generate_on_both_sides(trial: Trial, facts: TextFacts, tokenizer: Any) -> list[dict[str, str]]:
-    """For people to read. A near-tie may part the two, so the verdict does not rest on it."""
-
-    def greedy(model: Any, prompt: list[int]) -> str:
-        is_t5 = facts.decoder_start is not None
-        written: list[int] = []
-        for _ in range(
-            min(NEW_TOKENS, getattr(trial.reference.spec, "context", 1 << 30) - len(prompt))
-        ):
-            ids = (
-                {"input_ids": prompt, "decoder_input_ids": [facts.decoder_start, *written]}
-                if is_t5
-                else {"input_ids": prompt + written}
-            )
-            inputs: Inputs = {
-                key: torch.tensor([row], device=trial.device) for key, row in ids.items()
-            }
-            written.append(int(model(inputs)[0, -1, : trial.rows].argmax()))
-            if written[-1] in facts.stop_ids:
-                break
-        return str(tokenizer.decode(written))
-
-    prompts = {text: tokenizer(text).input_ids for text in PROMPTS}
-    return [
-        {
-            "prompt": text,
-            "source": greedy(trial.reference, ids),
-            "converted": greedy(trial.candidate, ids),
-        }
-        for text, ids in prompts.items()
-    ]
+    if (mine := tokenizer(text).input_ids) != (theirs := facts.before + ids + facts.after):
+        yield f"a plain call gives {mine}, where the model expects {theirs}"
+    if facts.eos is not None and tokenizer.eos_token_id not in facts.stop_ids:
+        yield f"its eos is {tokenizer.eos_token_id}, where the source's is {facts.eos}"

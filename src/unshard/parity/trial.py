@@ -12,12 +12,14 @@ from unshard.parity.candidate import Candidate
 from unshard.parity.measure import relative_error
 from unshard.parity.reference.model import Reference
 from unshard.parity.verdict import Check
+from unshard.sources.spec import DecoderSpec
 
 
 @dataclass
 class Trial:
     reference: Reference[Any]
     candidate: Candidate
+    unpadded_rows: int
     tolerance: float
     progress: Callable[[float], None]
     checks: list[Check] = field(default_factory=list)
@@ -29,7 +31,14 @@ class Trial:
 
     @property
     def rows(self) -> int:
-        return int(self.candidate.config.vocab_size)
+        """Of the vocabulary, those that are compared. What padding rows hold means nothing."""
+        return min(int(self.candidate.config.vocab_size), self.unpadded_rows)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model takes. Only a table of positions sets a limit."""
+        spec = self.reference.spec
+        return spec.context if isinstance(spec, DecoderSpec) and not spec.rope else 1 << 30
 
     def compare(self, block: object, probe: str, found: torch.Tensor, wanted: torch.Tensor) -> None:
         self.record(block, probe, relative_error(found, wanted))

@@ -11,6 +11,7 @@ PROOFS: dict[Proof, str] = {  # weakest first
     "recorded": "matches a reference implementation, and logits recorded in the framework itself",
 }
 END_TO_END = "logits, end to end"
+NOT_FINITE = "the result is not finite"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Check:
     @staticmethod
     def measured(block: str, probe: str, error: float, tolerance: float) -> "Check":
         if not math.isfinite(error):
-            return Check(block, probe, fault="the result is not finite")
+            return Check(block, probe, fault=NOT_FINITE)
         fault = f"relative error {error:.1e}, where {tolerance:.0e} is allowed"
         return Check(block, probe, error, tolerance, "" if error <= tolerance else fault)
 

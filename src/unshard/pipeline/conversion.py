@@ -55,7 +55,6 @@ class Conversion:
         self._schemas: SchemaCheck | None = None
 
     def __enter__(self) -> Self:
-        self._schemas = SchemaCheck()
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
@@ -78,11 +77,13 @@ class Conversion:
 
     def configure(self) -> None:
         self.job.target  # noqa: B018
-        proof.recording(self.job.options)  # a bad path should not cost a whole copy
+        proof.require_usable(self.job.options)
         stem = self._provisional
         stem.recover(self.workspace)
         if isinstance(self._out, str) or any(self._out.parent.glob(f"{Path(stem.address).name}-*")):
             self.reused = self._holds_this_conversion()
+        if not self.reused:
+            self._schemas = SchemaCheck(self.job.source_manifest, self.job.target_manifest)
 
     def remap(self, elsewhere: build.Elsewhere | None = None) -> None:
         if self.reused:
@@ -101,12 +102,8 @@ class Conversion:
         self.verdict = proof.prove(self.job, open_place(self.workspace.model))
         proof.require_pass(self.job, self.verdict, self.destination.failed_report)
         pages.attach_verdict(self.workspace.model, self.record, self.verdict)
-        self.require_schemas()
-
-    def require_schemas(self) -> None:
-        if self._schemas:
-            self._schemas.require(self.job.source_manifest, self.job.target_manifest)
-            self._schemas = None
+        assert self._schemas is not None
+        self._schemas.require()
 
     def finished_folder(self) -> Path:
         """The whole, proven model on the local disk, whether or not it is published yet."""

@@ -56,7 +56,11 @@ def compare(given: dict[str, Any], options: Options, config: dict[str, Any]) -> 
     stated += [(f"--{key}", key, value) for key, value in options.given_sizes.items()]
     for where, key, value in stated:
         key = _ALIASES.get(key, key)
-        if value is None or value == config.get(key, value) or key in _NOT_THE_FUNCTION:
+        if (
+            value is None
+            or config.get(key, value) in (value, _as_number(value))
+            or key in _NOT_THE_FUNCTION
+        ):
             continue
         difference = f"{where} is {show(value)}, but the checkpoint gives {show(config[key])}"
         if key in _LAYER_SIZES:
@@ -65,3 +69,11 @@ def compare(given: dict[str, Any], options: Options, config: dict[str, Any]) -> 
             notices.append(f"{difference}, which was used.")
     causes.refuse_if_any()
     return notices
+
+
+def _as_number(value: Any) -> Any:
+    """People put numbers in quotes."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return value

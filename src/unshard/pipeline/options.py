@@ -42,6 +42,7 @@ class Options:
             if name not in _DTYPES:
                 raise UsageError(f"dtype is {self.dtype}. Choose float32, float16 or bfloat16.")
             self.dtype = _DTYPES[name]
+        self.device = self.device.lower()
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
             raise UsageError(f"device is {self.device}. Choose auto, cpu, cuda or cuda:N.")
         if not 0 < self.tolerance < 1:

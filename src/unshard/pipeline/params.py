@@ -87,9 +87,18 @@ class Params:
     def watched(self) -> dict[str, Model]:
         return self._models("watch.runs", self.watch.runs) or self.models
 
+    def listed_options(self, name: str | None) -> dict[str, Any]:
+        """Those that the file gives a model of this name, for any checkpoint of it."""
+        listed = (self.models | self.watched).get(name) if name else None
+        return listed.options if listed else {}
+
     def options(self, *layers: Mapping[str, Any]) -> Options:
         parity = _typed(Parity, "parity", self._tree.get("parity"))
-        return Options(**self.layered(vars(parity), *layers))
+        options = self.layered(vars(parity), *layers)
+        for name in ("tokenizer", "expect"):
+            if options.get(name) and Path(path := self.resolve(options[name])).exists():
+                options[name] = path  # a tokenizer may also be a hub name
+        return Options(**options)
 
     @staticmethod
     def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,9 +131,6 @@ class Params:
                 raise UsageError(f"{FILE}: {where} needs a `source`, the path of its checkpoint.")
             typed = vars(_typed(Options, where, options))
             options = {name: typed[name] for name in options}
-            for name in ("tokenizer", "expect"):
-                if name in options and Path(path := self.resolve(options[name])).exists():
-                    options[name] = path  # a tokenizer may also be a hub name
             models[str(key)] = Model(str(key), self.resolve(source), options)
         return models
 

@@ -52,6 +52,15 @@ def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
     ).hexdigest()
 
 
+def require_usable(options: Options) -> None:
+    """A mistake in these options should not cost a whole copy."""
+    recording(options)
+    if options.device.startswith("cuda") and not options.no_parity:
+        from unshard.parity import gate
+
+        gate.choose_device(options.device)
+
+
 def satisfies(verdict: Verdict, options: Options) -> bool:
     """Whether an earlier verdict is at least the proof that is now asked for."""
     if options.no_parity:
@@ -86,7 +95,13 @@ def prove(job: Job, folder: Place) -> Verdict:
         recorded, digest = recording(job.options)
         generation = folder / "generation_config.json"
         verdict = gate.judge(
-            gate.Source(job.checkpoint.spec, job.checkpoint.inventory.parameters, facts, recorded),
+            gate.Source(
+                job.checkpoint.spec,
+                job.checkpoint.inventory.parameters,
+                target.config["vocab_size"],
+                facts,
+                recorded,
+            ),
             gate.Folder(
                 read_typed_json(folder / "config.json"),
                 read_typed_json(generation) if generation.exists() else None,

@@ -13,11 +13,10 @@ from typing import Any
 
 import mlflow
 from filelock import FileLock
-from mlflow.entities import Metric, Param
+from mlflow.entities import Param
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.time import get_current_time_millis
 from mlflow.utils.uri import is_local_uri
 
 from unshard.errors import UsageError
@@ -27,7 +26,7 @@ from unshard.pipeline.params import Params
 from unshard.pipeline.record import Description, Record
 from unshard.pipeline.workspace import link_tree
 from unshard.privacy import without_credentials
-from unshard.registry import package, provenance
+from unshard.registry import labels, package, provenance
 from unshard.registry.address import require_name, tracking_uri
 
 
@@ -82,8 +81,8 @@ class Store:
         self, name: str, about: Description, verdict: Verdict, report: str | None
     ) -> None:
         with self._session() as client:
-            run = self._start_run(client, name, about, verdict, _tags(about, verdict))
-            client.log_batch(run.run_id, metrics=_metrics(about, verdict))
+            run = self._start_run(client, name, about, verdict, labels.tags(about, verdict))
+            client.log_batch(run.run_id, metrics=labels.metrics(about, verdict))
             if report:
                 client.log_text(
                     run.run_id, Path(report).read_text("utf-8"), "conversion/report.html"
@@ -123,7 +122,7 @@ class Store:
         self, client: Any, name: str, source: str, record: Record, verdict: Verdict, folder: Path
     ) -> Any:
         tags = (
-            _tags(record, verdict)
+            labels.tags(record, verdict)
             | {"fingerprint": record.fingerprint}
             | provenance.describe(source)
         )
@@ -134,7 +133,7 @@ class Store:
             model = client.create_logged_model(
                 run.experiment_id, re.sub(r"[^\w-]", "_", name), run.run_id
             )
-            client.log_batch(run.run_id, metrics=_metrics(record, verdict, model.model_id))
+            client.log_batch(run.run_id, metrics=labels.metrics(record, verdict, model.model_id))
             _log_model(client, model, folder, record)
             client.finalize_logged_model(model.model_id, "READY")
             try:
@@ -148,7 +147,7 @@ class Store:
                 model.model_uri,
                 run.run_id,
                 tags=tags,
-                description=_description(record, verdict, run),
+                description=labels.description(record, verdict, run),
                 model_id=model.model_id,
             )
             status = "FINISHED"
@@ -193,37 +192,3 @@ def _log_model(client: Any, model: Any, folder: Path, record: Record) -> None:
     else:
         repository = get_artifact_repository(model.artifact_location)
         repository.log_artifacts(str(folder), package.WEIGHTS)
-
-
-def _metrics(about: Description, verdict: Verdict, model_id: str | None = None) -> list[Metric]:
-    now, step = get_current_time_millis(), about.step or 0
-    return [
-        Metric(key, value, now, step, model_id=model_id) for key, value in verdict.metrics().items()
-    ]
-
-
-def _tags(about: Description, verdict: Verdict) -> dict[str, str]:
-    tags = {
-        "source_format": about.source_format,
-        "training_step": about.step,
-        "architecture": about.architecture,
-        "parameters": about.parameters,
-        "size_bytes": about.weight_bytes,
-        "dtype": about.dtype,
-        "verdict": verdict.outcome,
-        "proof": verdict.proof,
-    }
-    return {key: str(value) for key, value in tags.items() if value is not None}
-
-
-def _description(record: Record, verdict: Verdict, run: Any) -> str:
-    step = "" if record.step is None else f", step {record.step}"
-    parity = "**Unproven**: converted without the parity check."
-    if verdict.proof != "none":
-        parity = f"**Parity passed**: it {PROOFS[verdict.proof]}."
-        parity += f" Largest relative error: {verdict.largest_error:.1e}."
-    report = f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/conversion/report.html"
-    return (
-        f"{record.architecture} with {record.parameters:,} parameters in {record.dtype}, from "
-        f"{record.source_format}{step}.\n\n{parity} [Report]({report})"
-    )

@@ -71,7 +71,7 @@ def find_packed(named: str | None, folders: list[Place]) -> Place | None:
     path = (named or "").removeprefix("nemo:").replace("\\", "/").rstrip("/")
     for name in (path, path.rpartition("/")[2]):
         for folder in folders:
-            if name.strip(".") and len(name) < 256 and stays_inside(name):
+            if name.strip(".") and stays_inside(name):
                 place = folder / name
                 if place.exists():
                     return place

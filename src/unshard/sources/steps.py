@@ -11,7 +11,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?|tp_rank_(\d+)_pp_rank_(\d+)")
 _MEGATRON = re.compile(r"iter_(\d+)")
 _T5X = re.compile(r"checkpoint_(\d+)")
-_NEMO = re.compile(r".*?(?<![a-z_])step=(\d+).*")
+_NEMO = re.compile(r".*?step=(\d+).*")
 _UNFINISHED = re.compile(r".*(\.tmp(-\d+)?|\.orbax-checkpoint-tmp.*|-unfinished)")
 _NOT_A_NAME = re.compile(
     r"(iter|checkpoint)_\d+|release|checkpoints?|state|weights|context|model_weights(\.ckpt)?"

@@ -52,7 +52,7 @@ class SourceTokenizer:
         return self._source.chat_template or self.vocabulary.chat_template
 
     def is_qwens(self) -> bool:
-        """Whether Qwen2Tokenizer, which keeps only the vocabulary and merges, gives the same ids."""
+        """Whether Qwen2Tokenizer, which keeps only tokens and merges, gives the same ids."""
         if not self.vocabulary.has_own_rule:
             return False
         saved = json.loads(self.vocabulary.build().to_str())

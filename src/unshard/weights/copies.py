@@ -22,7 +22,7 @@ def _compare(kept: Tensor, copy: Tensor) -> None:
         return
     raise Refusal(
         f"{kept.name} and {copy.name} should be copies of each other, and differ. The ranks may "
-        "be from different steps, or one file may be damaged."
+        "be from different steps, a file may be damaged, or the config may tie them wrongly."
     )
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 from unshard.errors import Refusal
@@ -19,20 +20,21 @@ os._exit(0)
 
 
 class SchemaCheck:
-    """Starts at once. It waits for the manifests, and ends when their pipe closes."""
+    def __init__(self, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
+        with tempfile.TemporaryFile() as manifests:  # a pipe would block until the import is done
+            manifests.write(json.dumps([source, target]).encode())
+            manifests.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM],
+                stdin=manifests,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its idle threads spin
+            )
 
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its idle threads spin
-        )
-
-    def require(self, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
-        answer, errors = self._process.communicate(json.dumps([source, target]))
+    def require(self) -> None:
+        answer, errors = self._process.communicate()
         if self._process.returncode:
             raise RuntimeError(f"The schema check could not run:\n{errors}")
         if violations := json.loads(answer):

@@ -113,7 +113,7 @@ def rope_scaling(
 def _window(settings: Settings) -> int | None:
     window = settings.get("window_size")
     match window:
-        case None | [-1, 0]:
+        case None | [-1, 0] | [-1, -1]:
             return None
         case [int(back), 0] if back >= 0:
             settings.require_off("window_attn_skip_freq")

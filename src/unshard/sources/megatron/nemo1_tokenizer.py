@@ -26,7 +26,7 @@ def describe(settings: Settings, folders: list[Place], is_t5: bool) -> Tokenizer
         sentinels=settings.count("tokenizer.num_sentinel_tokens"),
         sentinels_first=settings.flag("tokenizer.add_sentinel_tokens_first"),
         sentinels_reversed=settings.flag("tokenizer.add_sentinel_tokens_in_reverse_order"),
-        ul2_modes=settings.text("data.dataset_type") == "ul2",
+        ul2_modes=settings.peek("data.dataset_type") == "ul2",
         decoder_start="pad" if starts_with_pad else "bos",
     )
 
