@@ -21,5 +21,7 @@ def itemsize(dtype: str) -> int:
 
 def to_float32(values: Array, dtype: str) -> NDArray[np.float32]:
     if dtype == "bfloat16":
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        bits = values.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
     return values.astype(np.float32, copy=False)

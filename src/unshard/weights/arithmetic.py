@@ -1,8 +1,10 @@
 """Folds and casts, on one block of values at a time."""
 
+from functools import lru_cache
+
 import numpy as np
 
-from unshard.containers.dtypes import Array, to_float32
+from unshard.containers.dtypes import CARRIERS, Array, to_float32
 from unshard.errors import Refusal
 from unshard.weights.plan import Output
 
@@ -16,20 +18,18 @@ def changes_values(output: Output) -> bool:
 def compute(output: Output, values: Array) -> Array:
     if not changes_values(output):
         return values
-    exact = to_float32(values, output.tensor.dtype)
-    with np.errstate(all="ignore"):
-        if output.rule.shift:
-            exact = exact + np.float32(output.rule.shift)
-        if output.rule.scale != 1:
-            exact = exact * np.float32(output.rule.scale)
-        if output.dtype == "float32":
-            return exact
-        bits = (
-            _bfloat16_bits(exact) if output.dtype == "bfloat16" else exact.astype("f2").view("u2")
-        )
+    fold = output.tensor.dtype, output.rule.shift, output.rule.scale
+    if output.dtype == "float32":
+        return _folded(values, *fold)
+    if values.itemsize == 2:  # a table of all 65,536 results beats computing them
+        bits = _table(output.dtype, *fold).take(values.view(np.uint16), mode="wrap")
+    else:
+        bits = _narrowed(_folded(values, *fold), output.dtype)
+
     infinity = _INFINITY_BITS[output.dtype]
     magnitudes = bits & 0x7FFF
     if magnitudes.max(initial=0) >= infinity:
+        exact = _folded(values, *fold)
         too_large = exact[(magnitudes == infinity) & np.isfinite(exact)]
         if too_large.size:
             raise Refusal(
@@ -37,6 +37,27 @@ def compute(output: Output, values: Array) -> Array:
                 f"{output.dtype}. Choose a wider --dtype, or none."
             )
     return bits
+
+
+@np.errstate(all="ignore")
+def _folded(values: Array, dtype: str, shift: float, scale: float) -> Array:
+    exact = to_float32(values, dtype)
+    if shift:
+        exact = exact + np.float32(shift)
+    return exact if scale == 1 else exact * np.float32(scale)
+
+
+@np.errstate(all="ignore")
+def _narrowed(exact: Array, dtype: str) -> Array:
+    return (
+        _bfloat16_bits(exact) if dtype == "bfloat16" else exact.astype(np.float16).view(np.uint16)
+    )
+
+
+@lru_cache(maxsize=8)
+def _table(target: str, source: str, shift: float, scale: float) -> Array:
+    every_value = np.arange(1 << 16, dtype=np.uint16).view(CARRIERS[source])
+    return _narrowed(_folded(every_value, source, shift, scale), target)
 
 
 def _bfloat16_bits(values: Array) -> Array:
