@@ -1,15 +1,19 @@
 """The main flow: six tasks from a checkpoint to a registered model."""
 
+import re
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from prefect import flow, get_run_logger
+from prefect.runtime import flow_run
 
 from unshard.containers.place import open_place
 from unshard.errors import ParityFailure, Refusal
 from unshard.flows import cluster
 from unshard.pipeline.conversion import Conversion, OwnFolder, Result
 from unshard.pipeline.params import Params
+from unshard.privacy import without_credentials
 from unshard.registry.address import as_name, require_name
 from unshard.sources.steps import run_name
 from unshard.tasks.config import synthesize_config
@@ -29,7 +33,13 @@ class Outcome:
     version: "Version"
 
 
-@flow(name="unshard-convert", persist_result=False)
+def _title() -> str:
+    """The end of the source's path, in the characters that Prefect takes for a run's name."""
+    parts = PurePosixPath(without_credentials(flow_run.parameters["source"])).parts[-2:]
+    return re.sub(r"[/%&<>]", "-", " ".join(parts))
+
+
+@flow(name="unshard-convert", flow_run_name=_title, persist_result=False)
 def convert_and_register(
     source: str,
     name: str | None = None,

@@ -8,6 +8,9 @@ from mlflow.utils.time import get_current_time_millis
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline.record import Description, Record
 
+# Opens the experiment with its runs and charts, not with the pages for traces.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+
 
 def metrics(about: Description, verdict: Verdict, model_id: str | None = None) -> list[Metric]:
     now, step = get_current_time_millis(), about.step or 0

@@ -108,7 +108,7 @@ class Store:
         if experiment is None:
             local = self._artifacts.as_uri() if self._uri.startswith("sqlite:") else None
             experiment = client.get_experiment(
-                client.create_experiment(self._settings.experiment, local)
+                client.create_experiment(self._settings.experiment, local, labels.EXPERIMENT_TAGS)
             )
         title = name if about.step is None else f"{name}, step {about.step}"
         run = client.create_run(experiment.experiment_id, run_name=title, tags=tags).info
