@@ -51,9 +51,9 @@ def bench(case: Case, folder: Path, repeats: int) -> dict:
         take("inspect", ["unshard", "inspect", source])
         take("numpy", [PYTHON, "-c", "import numpy"])
         take("help", ["unshard", "--help"])
-        if "convert" in case.interfaces:
+        if case.parity:
             take("convert", convert, out)
-    if "run" in case.interfaces:
+    if case.every_interface:
         take("floor, cold", floor, out, cold=True)
         take("no parity, cold", [*convert, "--no-parity"], out, cold=True)
         take("python", [PYTHON, "-c", "import unshard; unshard.convert('source.nemo', 'out')"], out)
@@ -65,10 +65,7 @@ def bench(case: Case, folder: Path, repeats: int) -> dict:
         take("dvc repro", ["dvc", "repro"], folder / "models")
         take("dvc repro, again", ["dvc", "repro"])
     best = {
-        name: [
-            min(values) if i == 0 else max(values)
-            for i, values in enumerate(zip(*runs, strict=True))
-        ]
+        name: Cost(min(run.seconds for run in runs), max(run.megabytes for run in runs))
         for name, runs in costs.items()
     }
     return {"key": case.key, "bytes": size, "costs": best}

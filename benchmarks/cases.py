@@ -8,7 +8,6 @@ MANY_EXPERTS = {"hidden": 2048, "ffn": 768, "heads": 16, "groups": 4, "num_moe_e
 T5_XL = {"hidden": 2048, "ffn": 5120, "heads": 32, "head_dim": 64}
 T5_LARGE = {"hidden": 1024, "ffn": 2816, "heads": 16, "head_dim": 64}
 T5_SMALL = {"hidden": 512, "ffn": 1024, "heads": 6, "head_dim": 64}
-EVERY_INTERFACE = ("convert", "verify", "run", "dvc", "python")
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,8 @@ class Case:
     archive: str | None = "tar"  # or gzip
     rows: int = 32000
     dtype: str | None = None
-    interfaces: tuple[str, ...] = ()  # besides `inspect` and `convert --no-parity`
+    parity: bool = False  # besides `inspect` and `convert --no-parity`
+    every_interface: bool = False
     lean: bool = True  # whether the whole model fits in memory twice
 
     @property
@@ -33,17 +33,16 @@ class Case:
 def _each_container(
     size: str, gpt: dict, experts: dict, t5: dict, t5x: dict, rows: int
 ) -> list[Case]:
-    proven = ("convert",)
     return [
-        Case("nemo-single-file", size, "gpt", gpt, interfaces=EVERY_INTERFACE),
+        Case("nemo-single-file", size, "gpt", gpt, parity=True, every_interface=True),
         Case("nemo-to-float16", size, "gpt", gpt, dtype="float16"),
         Case("nemo-8-ranks", size, "gpt", gpt, ranks=8),
         Case("nemo-torch-dist", size, "gpt", gpt, "torch_dist", ranks=2),
         Case("nemo-zarr", size, "gpt", gpt, "zarr", ranks=2),
         Case("nemo-gzip", size, "gpt", gpt, archive="gzip"),
-        Case("128-experts", size, "gpt", experts, "torch_dist", interfaces=proven),
-        Case("nemo-t5", size, "nemo-t5", t5, ranks=2, rows=32256, interfaces=proven),
-        Case("t5x-gzip", size, "t5x", t5x, "gzip", rows=rows, interfaces=proven),
+        Case("128-experts", size, "gpt", experts, "torch_dist", parity=True),
+        Case("nemo-t5", size, "nemo-t5", t5, ranks=2, rows=32256, parity=True),
+        Case("t5x-gzip", size, "t5x", t5x, "gzip", rows=rows, parity=True),
         Case("t5x-to-bfloat16", size, "t5x", t5x, "gzip", rows=rows, dtype="bfloat16"),
         Case("t5x-ocdbt", size, "t5x", t5x, "ocdbt", rows=rows),
     ]
@@ -66,8 +65,8 @@ CASES = [
         T5_LARGE | {"layers": 10},
         rows=256384,
     ),
-    Case("2-layers", "limits", "gpt", MISTRAL_7B | {"layers": 2}, interfaces=("convert",)),
-    Case("8-layers", "limits", "gpt", MISTRAL_7B | {"layers": 8}, interfaces=("convert",)),
+    Case("2-layers", "limits", "gpt", MISTRAL_7B | {"layers": 2}, parity=True),
+    Case("8-layers", "limits", "gpt", MISTRAL_7B | {"layers": 8}, parity=True),
     Case(
         "256000x8192-embedding",
         "limits",

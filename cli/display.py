@@ -73,22 +73,17 @@ def show_result(result: "Result", source: str, version: "Version | None" = None)
     rows.append(("Folder", result.out + (" (already there)" if result.reused else "")))
     rows.append(("Report", f"{result.out}/conversion/report.html"))
     if version:
-        marks = [f"alias {version.alias}"] * bool(version.alias) + ["already there"] * (
-            not version.is_new
-        )
+        marks = [f"alias {version.alias}"] if version.alias else []
+        marks += [] if version.is_new else ["already there"]
         rows.append(("Registered", version.uri + (f" ({', '.join(marks)})" if marks else "")))
     rows += [("Note", note) for note in result.record.notes]
     if result.verdict.proof == "none":
-        rows.append(("Next", shlex.join(["unshard", "verify", source, result.out])))
+        advice = shlex.join(["unshard", "verify", source, result.out])
     elif version:
-        rows.append(
-            ("Next", f"mlflow.pyfunc.load_model({version.uri!r}), or browse with `unshard ui`")
-        )
+        advice = f"mlflow.pyfunc.load_model({version.uri!r}), or browse with `unshard ui`"
     else:
-        rows.append(
-            ("Next", f"transformers.{result.record.architecture}.from_pretrained({result.out!r})")
-        )
-    _print(rows)
+        advice = f"transformers.{result.record.architecture}.from_pretrained({result.out!r})"
+    _print([*rows, ("Next", advice)])
 
 
 def show_verdict(verdict: Verdict) -> None:
@@ -129,10 +124,7 @@ def _parity(verdict: Verdict) -> Rows:
     checks = f"{len(verdict.checks)} checks on {verdict.device}"
     rows = [
         ("Parity", f"passed: it {PROOFS[verdict.proof]}"),
-        (
-            "Largest error",
-            f"{verdict.largest_error:.1e} (relative), in {checks}",
-        ),
+        ("Largest error", f"{verdict.largest_error:.1e} (relative), in {checks}"),
     ]
     if loss := verdict.rounding_loss:
         cost = f"moves the output by {loss['relative_error']:.1e}"

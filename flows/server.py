@@ -14,6 +14,11 @@ from unshard.privacy import without_credentials
 USUAL_PORT = 4200
 HEALTH = "/api/health"
 RECORD_SECONDS = 30
+# A passing server must not schedule or cancel the runs of a lasting one.
+NO_SCHEDULING = {
+    f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false"
+    for name in ("SCHEDULER", "LATE_RUNS", "FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS")
+}
 
 
 @contextmanager
@@ -33,13 +38,8 @@ def prefect_api(lasting: bool = False) -> Iterator[str]:
             port = children.free_port(USUAL_PORT if lasting else 0)
             url = f"http://{children.HOST}:{port}/api"
             arguments = ["server", "start", *([] if lasting else ["--no-ui"])]
-            # A passing server must not schedule or cancel the runs of a lasting one.
-            quiet = (
-                {}
-                if lasting
-                else {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _SCHEDULING}
-            )
-            server = children.Server("prefect", arguments, port, {"PREFECT_API_URL": url, **quiet})
+            environment = {"PREFECT_API_URL": url} | ({} if lasting else NO_SCHEDULING)
+            server = children.Server("prefect", arguments, port, environment)
             stack.callback(server.stop)
             import unshard.flows.conversion  # noqa: F401 - slow too, so done while the server starts
 
@@ -47,9 +47,6 @@ def prefect_api(lasting: bool = False) -> Iterator[str]:
         stack.enter_context(_using(url))
         stack.callback(_wait_for_records)
         yield url
-
-
-_SCHEDULING = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "CANCELLATION_CLEANUP", "PAUSE_EXPIRATIONS")
 
 
 @contextmanager

@@ -19,10 +19,9 @@ EVENT = "unshard.checkpoint.saved"
 def deployments(params: Params) -> list[Any]:
     watch, folder = params.watch, str(params.folder)
     common: dict[str, Any] = {
-        "name": params.folder.name or "unshard",
+        "name": re.sub(r"[/%&<>]", "-", params.folder.name or "unshard"),
         "entrypoint_type": EntrypointType.MODULE_PATH,
     }
-    common["name"] = re.sub(r"[/%&<>]", "-", common["name"])
     schedule: dict[str, Any] = {"cron": watch.cron} if watch.cron else {"interval": watch.interval}
     # A look that falls due during a long conversion is dropped; the next one sees the same steps.
     one_at_a_time = ConcurrencyLimitConfig(

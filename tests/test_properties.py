@@ -150,12 +150,27 @@ def test_bfloat16_rounds_as_torch_does(numbers):
     )
 
 
-@given(st.lists(st.tuples(st.integers(0, 40_000), st.integers(0, 20_000)), max_size=6))
+def lengths(most):
+    """Half of them are round, so that pieces often touch and overlap."""
+    return st.integers(0, most) | st.sampled_from(range(0, most, 5000))
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(lengths(40_000), lengths(20_000)), max_size=12))
 def test_the_ledger_totals_pieces_in_any_order(pieces):
     data, ledger = np.random.default_rng(0).bytes(40_000), Ledger()
     for start, size in pieces:
         ledger.note(start, memoryview(data)[start : start + size])
     assert ledger.total(Blob.of("test", data)) == zlib.crc32(data)
+
+
+@given(st.permutations(range(0, 40_000, 5000)))
+def test_pieces_that_fill_a_range_leave_one_entry_and_nothing_to_read(starts):
+    data, ledger = np.random.default_rng(0).bytes(40_000), Ledger()
+    for start in starts:
+        ledger.note(start, memoryview(data)[start : start + 5000])
+    assert len(ledger._pieces) == 1
+    assert ledger.total(Blob.of("never read", bytes(len(data)))) == zlib.crc32(data)
 
 
 @settings(max_examples=300)

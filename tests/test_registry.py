@@ -70,6 +70,17 @@ def test_a_causal_model_answers_each_text(register, converted):
     assert not register(name, result).is_new
 
 
+def test_editing_the_folder_leaves_the_version_as_it_was(register, tmp_path):
+    out = tmp_path / "out"
+    version = register("edited", unshard.convert(EXAMPLE.source, out))
+    stored = Path(mlflow.artifacts.download_artifacts(version.uri), "model")
+    for name in ("config.json", "tokenizer.json", "README.md"):
+        before = (out / name).read_bytes()
+        (out / name).write_text("{}")
+        assert (stored / name).read_bytes() == before
+    assert not (out / "model.safetensors").stat().st_mode & 0o222
+
+
 def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register, converted):
     out = converted("t5x-umt5").out
     texts = ["the quick fox", "hello"]

@@ -1,5 +1,6 @@
 """The CRC-32 of a range whose pieces pass by in any order."""
 
+import threading
 from bisect import bisect_right
 
 from isal import isal_zlib
@@ -9,18 +10,38 @@ from unshard.containers.blob import Blob
 READ_BYTES = 1 << 20
 SMALLEST_PIECE = 4096  # below this, reading again costs less than keeping track
 
+_lock = threading.Lock()  # one for all ledgers, since a checkpoint may have a million
+
 
 class Ledger:
-    """Notes the checksum of each piece, so that the whole needs no second pass."""
+    """Notes the checksum of each piece, so that the whole needs no second pass.
 
-    __slots__ = ("_pieces",)
+    Pieces that touch are joined, so the ledger does not grow with the range.
+    """
+
+    __slots__ = ("_pieces", "_start_by_end")
 
     def __init__(self) -> None:
         self._pieces: dict[int, tuple[int, int]] = {}  # start -> size, checksum
+        self._start_by_end: dict[int, int] = {}
 
     def note(self, offset: int, data: memoryview) -> None:
         if len(data) >= SMALLEST_PIECE or (offset == 0 and data):
-            self._pieces[offset] = len(data), isal_zlib.crc32(data)
+            checksum = isal_zlib.crc32(data)
+            with _lock:
+                self._join(offset, offset + len(data), checksum)
+
+    def _join(self, start: int, end: int, checksum: int) -> None:
+        if start in self._pieces or end in self._start_by_end:
+            return  # read before
+        if start in self._start_by_end:
+            size, start = end - start, self._start_by_end.pop(start)
+            checksum = isal_zlib.crc32_combine(self._pieces[start][1], checksum, size)
+        if end in self._pieces:
+            size, following = self._pieces.pop(end)
+            checksum, end = isal_zlib.crc32_combine(checksum, following, size), end + size
+        self._pieces[start] = end - start, checksum
+        self._start_by_end[end] = start
 
     def total(self, blob: Blob) -> int:
         """Reads only the bytes of `blob` that never passed by."""

@@ -13,10 +13,6 @@ from unshard.errors import Refusal, damage, parsing
 _DTYPES = {"<f4": "float32", "<f2": "float16", "<f8": "float64", "<u2": "uint16"}
 
 
-def is_array(folder: Place) -> bool:
-    return (folder / ".zarray").is_file()
-
-
 def open_array(folder: Place, name: str) -> Tensor:
     header = (folder / ".zarray").blob()
     with parsing(header.name):

@@ -56,9 +56,10 @@ class Options:
 
 def parse_size(text: str | int) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(text).strip().upper())
-    size = match and float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(
-        match[2] or " "
-    )
-    if not size or size < 1:
+    size = 0.0
+    if match:
+        number, prefix, is_binary = match.groups()
+        size = float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " ")
+    if size < 1:
         raise UsageError(f"max_shard_size is {text}. Write it like 5GB, 500MB or 2GiB.")
     return int(size)

@@ -17,7 +17,7 @@ from unshard.pipeline.destination import Folder
 from unshard.pipeline.job import Job
 from unshard.pipeline.params import FILE, Params
 from unshard.pipeline.record import Record, write_json
-from unshard.pipeline.workspace import Workspace, link_tree, remove
+from unshard.pipeline.workspace import Workspace, copy_sharing_weights, remove
 from unshard.sources.checkpoint import TokenizerSource
 from unshard.tokenizer import files
 
@@ -58,7 +58,7 @@ class Stages:
 
     @contextmanager
     def publishing(self) -> Iterator[tuple[Result, Path]]:
-        """Gives the finished folder, of hard links to the built one. It becomes OUT afterwards."""
+        """Gives the built folder with its verdict. It becomes OUT afterwards."""
         built = Record.read(open_place(self._work))
         verdict = self._verdict(built)
         destination = Folder(str(self._out))
@@ -69,9 +69,7 @@ class Stages:
             if not destination.is_vacant():
                 destination.require_converted()
             remove(workspace.model)
-            link_tree(self._work, workspace.model)
-            for name in (record.VERDICT, record.REPORT, "README.md"):
-                remove(workspace.model / name)
+            copy_sharing_weights(self._work, workspace.model)
             pages.attach_verdict(workspace.model, built, verdict)
             yield Result(destination.address, built, verdict, reused=False), workspace.model
             destination.publish(workspace)

@@ -91,13 +91,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def link_tree(source: Path, target: Path) -> None:
-    """Hard links share their bytes, so nothing may ever rewrite a linked file in place."""
+def copy_sharing_weights(source: Path, target: Path) -> None:
+    """Weights become read-only hard links. People edit the other files, so those are copied."""
 
-    def link(file: str, name: str) -> None:
-        try:
-            os.link(Path(file).resolve(), name)
-        except OSError:  # another file system, or one without links
-            shutil.copyfile(file, name)
+    def place(file: str, name: str) -> None:
+        original, copy = Path(file).resolve(), Path(name)
+        if file.endswith(".safetensors"):
+            with suppress(OSError):  # another file system, or one without links
+                copy.hardlink_to(original)
+                copy.chmod(copy.stat().st_mode & ~0o222)
+        if not copy.exists():
+            shutil.copyfile(original, copy)
 
-    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
+    shutil.copytree(source, target, copy_function=place)

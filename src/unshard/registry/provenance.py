@@ -16,17 +16,15 @@ def describe(source: str) -> dict[str, str]:
     pointers = (Path(f"{part}.dvc") for part in (path, *path.parents) if part.name)
     pointer = next(filter(Path.is_file, pointers), None)
     tags: dict[str, str] = {}
-    with suppress(Refusal, LookupError, TypeError):
-        tags |= (
-            {"dvc_hash": str(read_yaml(open_place(pointer))["outs"][0]["md5"])} if pointer else {}
-        )
+    if pointer:
+        with suppress(Refusal, LookupError, TypeError):
+            tags["dvc_hash"] = str(read_yaml(open_place(pointer))["outs"][0]["md5"])
 
     tracked = pointer or path
     # A commit describes the source only if the file that git tracks has not changed since.
-    if _git(tracked, "ls-files") and _git(tracked, "status", "--porcelain") == "":
-        tags |= (
-            {"git_commit": commit} if (commit := _git(tracked, "log", "-1", "--format=%H")) else {}
-        )
+    is_committed = _git(tracked, "ls-files") and _git(tracked, "status", "--porcelain") == ""
+    if is_committed and (commit := _git(tracked, "log", "-1", "--format=%H")):
+        tags["git_commit"] = commit
     return tags
 
 

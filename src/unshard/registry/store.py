@@ -24,7 +24,7 @@ from unshard.parity.verdict import PROOFS, Proof, Verdict
 from unshard.pipeline import progress
 from unshard.pipeline.params import Params
 from unshard.pipeline.record import Description, Record
-from unshard.pipeline.workspace import link_tree
+from unshard.pipeline.workspace import copy_sharing_weights
 from unshard.privacy import without_credentials
 from unshard.registry import labels, package, provenance
 from unshard.registry.address import require_name, tracking_uri
@@ -159,9 +159,8 @@ class Store:
         if version.tags.get("verdict") != "passed":
             return False
         holder = client.get_registered_model(version.name).aliases.get(self._settings.alias)
-        if holder and _seniority(client.get_model_version(version.name, holder)) > _seniority(
-            version
-        ):
+        rival = holder and client.get_model_version(version.name, holder)
+        if rival and _seniority(rival) > _seniority(version):
             return False
         client.set_registered_model_alias(version.name, self._settings.alias, version.version)
         return True
@@ -188,7 +187,8 @@ def _log_model(client: Any, model: Any, folder: Path, record: Record) -> None:
         package.write(stage, folder, record, model.source_run_id, model.model_id)
         client.log_model_artifacts(model.model_id, str(stage))
     if is_local_uri(model.artifact_location, is_tracking_or_registry_uri=False):
-        link_tree(folder, Path(local_file_uri_to_path(model.artifact_location), package.WEIGHTS))
+        stored = Path(local_file_uri_to_path(model.artifact_location))
+        copy_sharing_weights(folder, stored / package.WEIGHTS)
     else:
         repository = get_artifact_repository(model.artifact_location)
         repository.log_artifacts(str(folder), package.WEIGHTS)
