@@ -17,7 +17,7 @@ def remap_weights(conversion: Conversion, elsewhere: build.Elsewhere | None) -> 
     with progress_bar("remap"):
         conversion.remap(elsewhere)
     columns = ("key", "shape", "source_key", "how")
-    rows = [{column: row[column] for column in columns} for row in conversion.job.target_manifest]
+    rows = [{column: row[column] for column in columns} for row in conversion.job.target_manifest()]
     show_table("key-mapping", "Key mapping", rows)
 
 

@@ -232,7 +232,7 @@ def test_things_that_are_no_checkpoint(converted, tmp_path):
 
 def test_the_schemas_refuse_in_their_own_process():
     job = Job(str(EXAMPLE.source), Options())
-    source, target = job.source_manifest, job.target_manifest
+    source, target = list(job.source_manifest()), list(job.target_manifest())
     SchemaCheck(source, target).require()
     faulty = [target[1] | {"shape": [1]}, target[2] | {"dtype": "int8"}, *target[2:]]
     with pytest.raises(unshard.Refusal) as refusal:

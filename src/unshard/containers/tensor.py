@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
 class Tensor:
     """Shape and dtype are known at once. Chunks are found when first asked for."""
 
-    __slots__ = ("_chunks", "_find", "dtype", "name", "shape")
+    __slots__ = ("_chunks", "dtype", "name", "shape")
 
     def __init__(
         self, name: str, dtype: str, shape: Shape, find: Callable[[], Iterator[Chunk]]
@@ -42,8 +42,7 @@ class Tensor:
         self.name = name  # the key in the checkpoint
         self.dtype = dtype
         self.shape = shape
-        self._find = find
-        self._chunks: list[Chunk] | None = None
+        self._chunks: list[Chunk] | Callable[[], Iterator[Chunk]] = find
 
     @staticmethod
     def over(
@@ -64,9 +63,9 @@ class Tensor:
 
     @property
     def chunks(self) -> list[Chunk]:
-        if self._chunks is None:
-            self._chunks = list(self._find())
-        return self._chunks
+        if callable(chunks := self._chunks):
+            self._chunks = chunks = list(chunks())  # which frees all that was needed to find them
+        return chunks
 
     @property
     def nbytes(self) -> int:

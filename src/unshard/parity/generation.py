@@ -13,21 +13,33 @@ NEW_TOKENS = 8
 
 
 def generate_on_both_sides(trial: Trial, facts: TextFacts, tokenizer: Any) -> list[dict[str, str]]:
-    def greedy(model: Model, text: str) -> str:
+    rows = []
+    for text in PROMPTS:
         prompt = tokenizer(text).input_ids
-        written: list[int] = []
-        for _ in range(min(NEW_TOKENS, trial.longest - len(prompt))):
-            ids = {"input_ids": prompt + written}
-            if facts.decoder_start is not None:
-                ids = {"input_ids": prompt, "decoder_input_ids": [facts.decoder_start, *written]}
-            inputs = {key: torch.tensor([row], device=trial.device) for key, row in ids.items()}
-            written.append(int(model(inputs)[0, -1, : trial.rows].argmax()))
-            if written[-1] in facts.stop_ids:
-                break
-        return str(tokenizer.decode(written))
+        source = greedy(trial, facts, trial.reference, prompt, draft=[])
+        converted = greedy(trial, facts, trial.candidate, prompt, draft=source)
+        texts = {"source": tokenizer.decode(source), "converted": tokenizer.decode(converted)}
+        rows.append({"prompt": text} | texts)
+    return rows
 
-    sides: dict[str, Model] = {"source": trial.reference, "converted": trial.candidate}
-    return [
-        {"prompt": text} | {side: greedy(model, text) for side, model in sides.items()}
-        for text in PROMPTS
-    ]
+
+def greedy(
+    trial: Trial, facts: TextFacts, model: Model, prompt: list[int], draft: list[int]
+) -> list[int]:
+    """The draft never changes the result. One pass confirms all that it has right."""
+    written: list[int] = []
+    while len(written) < min(NEW_TOKENS, trial.longest - len(prompt)):
+        guesses = draft[len(written) : -1]
+        answer = written + guesses
+        ids = {"input_ids": prompt + answer}
+        if facts.decoder_start is not None:
+            ids = {"input_ids": prompt, "decoder_input_ids": [facts.decoder_start, *answer]}
+        inputs = {key: torch.tensor([row], device=trial.device) for key, row in ids.items()}
+        choices = model(inputs)[0, -len(guesses) - 1 :, : trial.rows].argmax(-1).tolist()
+        for token, guess in zip(choices, [*guesses, None], strict=True):
+            written.append(token)
+            if token in facts.stop_ids:
+                return written
+            if token != guess:
+                break
+    return written

@@ -69,14 +69,14 @@ def write_record(job: Job, workspace: Workspace, shard_checksums: dict[str, int]
     if len(target.plan.shards) > 1:
         index = {
             "metadata": {"total_size": sum(output.nbytes for output in target.plan.outputs)},
-            "weight_map": {row["key"]: row["file"] for row in job.target_manifest},
+            "weight_map": {row["key"]: row["file"] for row in job.target_manifest()},
         }
         write_json(folder / "model.safetensors.index.json", index)
     small = [p.name for p in folder.iterdir() if p.is_file() and p.name not in shard_checksums]
     files = shard_checksums | record.checksums(open_place(folder), small)
     write_json(folder / record.ORIGINS, job.origins)
-    write_json(folder / record.SOURCE_MANIFEST, job.source_manifest)
-    write_json(folder / record.TARGET_MANIFEST, job.target_manifest)
+    record.write_manifest(folder / record.SOURCE_MANIFEST, job.source_manifest())
+    record.write_manifest(folder / record.TARGET_MANIFEST, job.target_manifest())
     written = Record(
         **vars(job.description),
         fingerprint=job.fingerprint,

@@ -83,7 +83,7 @@ class Conversion:
         if isinstance(self._out, str) or any(self._out.parent.glob(f"{Path(stem.address).name}-*")):
             self.reused = self._holds_this_conversion()
         if not self.reused:
-            self._schemas = SchemaCheck(self.job.source_manifest, self.job.target_manifest)
+            self._schemas = SchemaCheck(self.job.source_manifest(), self.job.target_manifest())
 
     def remap(self, elsewhere: build.Elsewhere | None = None) -> None:
         if self.reused:

@@ -1,5 +1,6 @@
 """One checkpoint with its options: read on first use, and shared by all the steps."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,10 @@ class Job:
         with progress.step("config"):
             return synthesize(checkpoint, self.options, self._needs_tokenizer)
 
-    @cached_property
-    def source_manifest(self) -> list[manifests.Row]:
+    def source_manifest(self) -> Iterator[manifests.Row]:
         return manifests.source_manifest(self.checkpoint.inventory, self.target.plan)
 
-    @cached_property
-    def target_manifest(self) -> list[manifests.Row]:
+    def target_manifest(self) -> Iterator[manifests.Row]:
         return manifests.target_manifest(self.target.plan)
 
     @cached_property

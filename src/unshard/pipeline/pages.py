@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,31 +22,28 @@ PLOT_WIDTH, PLOT_HEIGHT = 800, 240
 class Facts:
     description: Description
     origins: dict[str, dict[str, Any]]
-    mapping: list[dict[str, Any]]
+    mapping: Iterable[dict[str, Any]]
 
     @staticmethod
     def read(folder: Path, description: Description) -> "Facts":
-        files = (record.ORIGINS, record.TARGET_MANIFEST)
-        return Facts(description, *(json.loads((folder / name).read_bytes()) for name in files))
+        origins = json.loads((folder / record.ORIGINS).read_bytes())
+        return Facts(description, origins, record.read_manifest(folder / record.TARGET_MANIFEST))
 
 
-def report(facts: Facts, verdict: Verdict) -> str:
-    return _render(
-        "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict)
-    )
+def write_report(file: Path, facts: Facts, verdict: Verdict) -> None:
+    _write(file, "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict))
 
 
 def attach_verdict(folder: Path, description: Description, verdict: Verdict) -> None:
     record.write_json(folder / record.VERDICT, verdict.to_json())
-    page = report(Facts.read(folder, description), verdict)
-    (folder / record.REPORT).write_text(page, encoding="utf-8", errors="replace")
-    card = _render("README.md.jinja", description, verdict)
-    (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+    write_report(folder / record.REPORT, Facts.read(folder, description), verdict)
+    _write(folder / "README.md", "README.md.jinja", description, verdict)
 
 
-def _render(template: str, description: Description, verdict: Verdict, **more: Any) -> str:
-    values = {"about": description, "verdict": verdict, "proof": PROOFS[verdict.proof]}
-    return _environment().get_template(template).render(values | more)
+def _write(file: Path, template: str, about: Description, verdict: Verdict, **more: Any) -> None:
+    values = {"about": about, "verdict": verdict, "proof": PROOFS[verdict.proof]}
+    with file.open("w", encoding="utf-8", errors="replace") as page:
+        page.writelines(_environment().get_template(template).generate(values | more))
 
 
 @cache

@@ -31,7 +31,8 @@ def importing_meanwhile(options: Options) -> Iterator[None]:
         yield
         return
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(importlib.import_module, "unshard.parity.gate")
+        for module in ("unshard.parity.gate", "transformers.modeling_utils"):
+            pool.submit(importlib.import_module, module)
         yield
 
 
@@ -47,9 +48,8 @@ def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
     if not file.is_file():
         raise Refusal(f"The --expect file {options.expect} does not exist.")
     blob = file.blob()
-    return model_folder.open_safetensors(blob), hashlib.file_digest(
-        blob.open(), "sha256"
-    ).hexdigest()
+    digest = hashlib.file_digest(blob.open(), "sha256").hexdigest()
+    return model_folder.open_safetensors(blob), digest
 
 
 def require_usable(options: Options) -> None:
@@ -120,10 +120,10 @@ def prove(job: Job, folder: Place) -> Verdict:
 def require_pass(job: Job, verdict: Verdict, report: Path) -> None:
     if verdict.passed:
         return
-    facts = pages.Facts(job.description, job.origins, job.target_manifest)
+    facts = pages.Facts(job.description, job.origins, job.target_manifest())
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
-        report.write_text(pages.report(facts, verdict), encoding="utf-8", errors="replace")
+        pages.write_report(report, facts, verdict)
     except OSError as error:  # the verdict matters more than its page
         raise ParityFailure(
             f"{verdict.first_difference()} No report could be written: {error}"

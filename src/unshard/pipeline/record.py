@@ -1,7 +1,7 @@
 """`conversion/`: the record of how a folder came to be. It holds no path, host or secret."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,17 @@ def checksums(folder: Place, names: Iterable[str]) -> dict[str, int]:
 
 def write_json(file: Path, data: Any) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(data, list):  # a manifest: one row a line
-        text = "[\n" + ",\n".join(map(json.dumps, data)) + "\n]"
-    else:
-        text = json.dumps(data, indent=2)
-    file.write_text(text + "\n")
+    file.write_text(json.dumps(data, indent=2) + "\n")
+
+
+def write_manifest(file: Path, rows: Iterable[Any]) -> None:
+    """A JSON list with one row a line, so that it never has to be in memory whole."""
+    with file.open("w") as lines:
+        lines.write("[")
+        lines.writelines(f"{',' * (n > 0)}\n{json.dumps(row)}" for n, row in enumerate(rows))
+        lines.write("\n]\n")
+
+
+def read_manifest(file: Path) -> Iterator[Any]:
+    with file.open() as lines:
+        yield from (json.loads(line.rstrip(",\n")) for line in lines if line.startswith("{"))

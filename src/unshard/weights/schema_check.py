@@ -5,24 +5,32 @@ import os
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from collections.abc import Iterable
 
 from unshard.errors import Refusal
+from unshard.weights.manifests import Row
 
-# Collecting garbage and tidying up would take as long again as the import.
+# Collecting garbage during the import, and tidying up, would double the time.
 _PROGRAM = """
 import gc, json, os, sys
 gc.disable()
 from unshard.weights.schemas import violations
-print(json.dumps(violations(*json.load(sys.stdin))), flush=True)
+gc.freeze()
+gc.enable()
+source, target = (map(json.loads, iter(sys.stdin.readline, "\\n")) for _ in range(2))
+print(json.dumps(violations(source, target)), flush=True)
 os._exit(0)
 """
+# OpenBLAS's idle threads spin, and Arrow's own allocator keeps what it frees.
+_FRUGAL = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 class SchemaCheck:
-    def __init__(self, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
-        with tempfile.TemporaryFile() as manifests:  # a pipe would block until the import is done
-            manifests.write(json.dumps([source, target]).encode())
+    def __init__(self, source: Iterable[Row], target: Iterable[Row]) -> None:
+        with tempfile.TemporaryFile("w+") as manifests:  # a pipe would block during the import
+            for rows in (source, target):
+                manifests.writelines(json.dumps(row) + "\n" for row in rows)
+                manifests.write("\n")
             manifests.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM],
@@ -30,7 +38,7 @@ class SchemaCheck:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its idle threads spin
+                env=os.environ | _FRUGAL,
             )
 
     def require(self) -> None:

@@ -1,5 +1,7 @@
 """pandera schemas of the manifests."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -61,16 +63,24 @@ def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
     )
 
 
-def violations(source: list[dict[str, Any]], target: list[dict[str, Any]]) -> list[str]:
+def violations(source_rows: Iterable[Any], target_rows: Iterable[Any]) -> list[str]:
+    source, target = _table(source_rows), _table(target_rows)
     found: list[str] = []
-    for name, rows, schema in [
-        ("source", source, source_schema({row["role"] for row in target} - {""})),
-        ("target", target, target_schema({row["role"] for row in source})),
+    for name, table, schema in [
+        ("source", source, source_schema(set(target["role"]) - {""})),
+        ("target", target, target_schema(set(source["role"]))),
     ]:
         try:
-            schema.validate(pd.DataFrame(rows), lazy=True)
+            schema.validate(table, lazy=True, inplace=True)
         except pa.errors.SchemaErrors as error:
             for _, case in error.failure_cases.drop_duplicates("check").iterrows():
-                where = "" if pd.isna(case["index"]) else f" at {rows[int(case['index'])]['key']}"
+                where = "" if pd.isna(case["index"]) else f" at {table['key'][int(case['index'])]}"
                 found.append(f"The {name} manifest breaks its schema{where}: {case['check']}.")
     return found
+
+
+def _table(rows: Iterable[Any]) -> pd.DataFrame:
+    """Built in batches, since rows take several times the memory of the table."""
+    remaining = iter(rows)
+    batches = iter(lambda: list(islice(remaining, 2000)), [])
+    return pd.concat(map(pd.DataFrame, batches), ignore_index=True)
