@@ -124,7 +124,7 @@ def test_small_blocks_and_bands_give_the_same_bytes(name, converted, tmp_path, m
     right = converted(name).record
     for constant, value in [
         ("COPY_BYTES", 200),
-        ("COMPUTE_ELEMENTS", 50),
+        ("COMPUTE_BYTES", 100),
         ("TRANSPOSE_BYTES", 900),
     ]:
         monkeypatch.setattr(writer, constant, value)

@@ -1,6 +1,7 @@
 """The flat run of bytes behind a tensor, stored plainly or compressed."""
 
 import threading
+from collections.abc import Callable
 from typing import IO, Literal, cast
 
 import numpy as np
@@ -74,13 +75,8 @@ class PackedStorage(Storage):
         """The codecs check their own checksums while they unpack."""
 
     def unpack(self) -> bytes | bytearray:
-        packed: NDArray[np.uint8] = np.empty(self.blob.size, np.uint8)
-        if self._codec == "gzip":
-            self.blob.read_into(0, packed.data)
-        else:
-            super().read_into(0, packed.data)
         with parsing(self.blob.name):
-            data = self._decode(packed.data)
+            data = self._decode()
         self._require_size(len(data))
         return data
 
@@ -102,19 +98,23 @@ class PackedStorage(Storage):
     def map(self, offset: int, size: int) -> memoryview:
         return self._scratch.map(self.keep() + offset, size)
 
-    def _decode(self, packed: memoryview) -> bytes | bytearray:
+    def _decode(self) -> bytes | bytearray:
         if self._codec == "gzip":
-            import deflate
+            import deflate  # faster than a stream
 
-            return cast(bytearray, deflate.gzip_decompress(packed, self.size))
-        import zstandard
-
+            packed: NDArray[np.uint8] = np.empty(self.blob.size, np.uint8)
+            self.blob.read_into(0, packed.data)
+            return cast(bytearray, deflate.gzip_decompress(packed.data, self.size))
         # One byte more than expected, to notice a frame that holds too much.
-        return zstandard.ZstdDecompressor().stream_reader(packed).read(self.size + 1)
+        return self._open().read(self.size + 1)
+
+    def _open(self) -> IO[bytes]:
+        noted = _Noted(super().read_into)
+        return open_stream(Blob(self.blob.name, noted, 0, self.blob.size), self._codec)
 
     def _stream_to(self, start: int) -> None:
         done = 0
-        with parsing(self.blob.name), open_stream(self.blob, self._codec) as stream:
+        with parsing(self.blob.name), self._open() as stream:
             while (block := stream.read(4 << 20)) and done + len(block) <= self.size:
                 self._scratch.write(start + done, block)
                 done += len(block)
@@ -125,6 +125,19 @@ class PackedStorage(Storage):
             raise damage(self.blob.name, f"it does not unpack to the expected {self.size:,} bytes")
 
 
+class _Noted:
+    """A storage's packed bytes as a file, so that a stream's reads count towards its checksum."""
+
+    stamp = ""
+
+    def __init__(self, fill: Callable[[int, memoryview], None]) -> None:
+        self._fill = fill
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        self._fill(offset, buffer)
+        return len(buffer)
+
+
 def open_stream(blob: Blob, codec: Codec) -> IO[bytes]:
     if codec == "gzip":
         from isal import igzip
@@ -132,4 +145,4 @@ def open_stream(blob: Blob, codec: Codec) -> IO[bytes]:
         return cast(IO[bytes], igzip.open(blob.open(1 << 20), "rb"))  # type: ignore[no-untyped-call]
     import zstandard
 
-    return zstandard.ZstdDecompressor().stream_reader(blob.open(1 << 20))
+    return zstandard.ZstdDecompressor().stream_reader(blob.open(1 << 20), 1 << 20)

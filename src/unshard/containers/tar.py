@@ -2,6 +2,7 @@
 
 import posixpath
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 from unshard.containers import limits
 from unshard.containers.blob import Blob, Scratch
@@ -54,8 +55,10 @@ class _Member(tarfile.TarInfo):
 def _gunzip(blob: Blob, scratch: Scratch) -> Blob:
     allowed = limits.ARCHIVE_ALLOWANCE + limits.ARCHIVE_RATIO * blob.size
     start, size = scratch.reserve(0), 0
-    with parsing(blob.name), open_stream(blob, "gzip") as stream:
-        while block := stream.read(4 << 20):
+    with parsing(blob.name), open_stream(blob, "gzip") as stream, ThreadPoolExecutor(1) as ahead:
+        coming = ahead.submit(stream.read, 4 << 20)
+        while block := coming.result():
+            coming = ahead.submit(stream.read, 4 << 20)
             limits.enforce(blob.name, "unpacked size in bytes", size + len(block), allowed)
             scratch.write(scratch.reserve(len(block)), block)
             size += len(block)

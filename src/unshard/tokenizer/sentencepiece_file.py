@@ -59,6 +59,7 @@ class SentencePieceFile(Vocabulary):
         """seqio's way: the pieces become part of the model, and text is not cut at them."""
         for piece in pieces:
             self._proto.pieces.add(piece=piece, score=0, type=ModelProto.SentencePiece.USER_DEFINED)
+        del self._processor  # first, since one of 250,000 pieces takes 50 MB
         self._processor = SentencePieceProcessor(model_proto=self._proto.SerializeToString())
 
     def encode(self, text: str) -> list[int]:

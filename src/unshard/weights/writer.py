@@ -16,9 +16,9 @@ from unshard.weights.shard_file import ShardFile
 from unshard.weights.workers import Job, MemoryBudget, run_all
 
 COPY_BYTES = 2 << 20  # a block stays in the cache from its read, through its checksum, to its write
-COMPUTE_ELEMENTS = 1 << 17
+COMPUTE_BYTES = 1 << 20  # less, to leave room for intermediate results
 TRANSPOSE_BYTES = 32 << 20
-MEMORY_BYTES = 280 << 20  # for whole chunks and transposed bands, over all threads
+MEMORY_BYTES = 256 << 20  # for whole chunks and transposed bands, over all threads
 
 Placement = tuple[ShardFile, Output, Chunk]
 
@@ -88,9 +88,8 @@ def _lies_by_column(chunk: Chunk) -> bool:
 
 
 def _block_elements(output: Output) -> int:
-    if arithmetic.changes_values(output):
-        return COMPUTE_ELEMENTS
-    return COPY_BYTES // dtypes.itemsize(output.dtype)
+    size = COMPUTE_BYTES if arithmetic.changes_values(output) else COPY_BYTES
+    return size // dtypes.itemsize(output.tensor.dtype)
 
 
 def _fetch(file: ShardFile, output: Output, row: int, block: Tensor) -> None:
