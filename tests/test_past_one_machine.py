@@ -1,7 +1,9 @@
 """A real S3 server and a real Dask cluster give the bytes of a local run."""
 
+import itertools
 import json
 import re
+import socket
 
 import fsspec
 import pytest
@@ -14,6 +16,7 @@ from tests.support.commands import background, eventually, run
 from tests.support.sources import EXAMPLE, files_of
 from unshard.containers import remote
 from unshard.flows.children import answers, free_port
+from unshard.tasks.common import is_passing_fault
 
 pytestmark = pytest.mark.services
 
@@ -55,6 +58,53 @@ def test_s3_to_s3(name, s3, converted, tmp_path, monkeypatch):
         unshard.convert(EXAMPLE.source, out)
     unshard.convert(EXAMPLE.source, out, overwrite=True, max_shard_size="200KB")
     assert not s3.exists(f"{out}/model.safetensors") and unshard.verify(EXAMPLE.source, out).passed
+
+
+def test_a_store_that_does_not_answer_is_a_plain_failure(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        done = run("unshard", "convert", "s3://bucket/run", "out", cwd=tmp_path, code=1)
+    assert "s3://bucket" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("gpt-mistral-nemo2", RuntimeError("connection lost")),
+        ("gpt-mistral-trained-numbers", TimeoutError()),
+        ("nemo-t5-v11-legacy-qkv-gzip", EOFError()),
+        ("t5x-byt5-orbax-ocdbt", TimeoutError()),
+        ("t5x-flaxformer", ValueError()),
+    ],
+)
+def test_a_fault_of_the_store_is_retried_and_never_called_damage(
+    name, fault, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    memory, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.put(str(case(name).folder), f"{root}/in", recursive=True)
+
+    def failing(method):
+        def call(*arguments, **keywords):
+            if next(calls) == unlucky:
+                raise fault
+            return method(*arguments, **keywords)
+
+        return call
+
+    for method in ("cat_file", "put_file"):
+        monkeypatch.setattr(type(memory), method, failing(getattr(type(memory), method)))
+    source = f"{root}/in/{case(name).facts['checkpoint']}"
+    calls, unlucky = itertools.count(), None
+    unshard.convert(source, f"{root}/whole", no_parity=True)
+    total = next(calls)
+    for unlucky in range(total - 1, -1, -total // 15):
+        calls = itertools.count()
+        with pytest.raises(OSError, match=type(fault).__name__) as raised:
+            unshard.convert(source, f"{root}/out-{unlucky}", no_parity=True)
+        assert is_passing_fault(raised.value)
 
 
 def test_the_optimizer_state_stays_in_the_bucket(s3, tmp_path, monkeypatch):

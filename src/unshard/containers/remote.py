@@ -1,12 +1,15 @@
 """Object stores and whatever else fsspec reaches, read by range."""
 
+import errno
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
 
 from unshard.containers.blob import Blob
-from unshard.errors import Refusal, UsageError
+from unshard.errors import Refusal, UnshardError, UsageError
 
 
 def open_filesystem(address: str) -> tuple[Any, str]:
@@ -20,6 +23,20 @@ def open_filesystem(address: str) -> tuple[Any, str]:
         advice = ' From the unshard folder: pip install ".[s3]"' if protocol == "s3" else ""
         raise UsageError(f"Cannot open {protocol}:// addresses. {error}.{advice}") from None
     return filesystem, path.rstrip("/")
+
+
+@contextmanager
+def reaching(address: str) -> Iterator[None]:
+    """Each store's client has errors of its own. As faults of I/O they are retried, and never
+    taken for damage."""
+    try:
+        yield
+    except UnshardError:
+        raise
+    except Exception as error:
+        usual = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
+        code = getattr(error, "errno", None) or usual
+        raise OSError(code, f"{type(error).__name__}: {error}", address) from error
 
 
 class Remote:
@@ -42,10 +59,9 @@ class Remote:
 
     def _entries(self, folder: str) -> dict[str, dict[str, Any]]:
         if folder not in self._folders:
-            try:
+            listed: list[dict[str, Any]] = []
+            with reaching(self.describe(folder)), suppress(FileNotFoundError, NotADirectoryError):
                 listed = self._filesystem.ls(folder, detail=True) if folder else []
-            except (FileNotFoundError, NotADirectoryError):
-                listed = []
             paths = {entry["name"].rstrip("/"): entry for entry in listed}
             self._folders[folder] = {
                 posixpath.basename(path): entry for path, entry in paths.items() if path != folder
@@ -60,9 +76,10 @@ class _Object:
         self.stamp = ":".join(str(entry.get(key)) for key in ("size", "ETag", "mtime", "created"))
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        try:
-            data = self._filesystem.cat_file(self._path, start=offset, end=offset + len(buffer))
-        except FileNotFoundError:
-            raise Refusal(f"{self._path} was deleted while it was being read.") from None
+        with reaching(self._path):
+            try:
+                data = self._filesystem.cat_file(self._path, start=offset, end=offset + len(buffer))
+            except FileNotFoundError:
+                raise Refusal(f"{self._path} was deleted while it was being read.") from None
         buffer[: len(data)] = data
         return len(data)

@@ -83,7 +83,9 @@ class _Archive:
         try:
             with zipfile.ZipFile(blob.open()) as archive:
                 members = archive.infolist()
-        except zipfile.BadZipFile:
+        except zipfile.BadZipFile as error:
+            if isinstance(fault := error.__context__, OSError):  # zipfile renames a failed read
+                raise fault from None
             if blob.head(len(OLD_MAGIC)) == OLD_MAGIC:
                 raise Refusal(
                     f"{blob.name} is in the format of torch before 1.6. Save it again with a "

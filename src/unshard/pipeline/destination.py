@@ -3,6 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 
 from unshard.containers.place import Place, is_remote, local_path, open_place
@@ -103,10 +104,11 @@ class Bucket(Destination):
     """The model is built and proven on the local disk, then uploaded."""
 
     def __init__(self, address: str, folder: Path) -> None:
-        from unshard.containers.remote import open_filesystem
+        from unshard.containers.remote import open_filesystem, reaching
 
         self.address = address.rstrip("/")
         self._filesystem, self._path = open_filesystem(address)
+        self._reaching = partial(reaching, self.address)
         self.workspace_root = (
             folder / ".unshard" / hashlib.sha256(self.address.encode()).hexdigest()[:16]
         )
@@ -122,11 +124,12 @@ class Bucket(Destination):
         )
 
     def local_copy(self, workspace: Workspace) -> Path:
-        for path in self._filesystem.find(self._path):
-            name = path.removeprefix(self._path + "/")
-            file = Path((open_place(workspace.model) / name).path)
-            file.parent.mkdir(exist_ok=True, parents=True)
-            self._filesystem.get_file(path, str(file))
+        with self._reaching():
+            for path in self._filesystem.find(self._path):
+                name = path.removeprefix(self._path + "/")
+                file = Path((open_place(workspace.model) / name).path)
+                file.parent.mkdir(exist_ok=True, parents=True)
+                self._filesystem.get_file(path, str(file))
         return workspace.model
 
     def publish(self, workspace: Workspace) -> None:
@@ -135,11 +138,14 @@ class Bucket(Destination):
             for p in workspace.model.rglob("*")
             if p.is_file()
         }
-        old = {path.removeprefix(self._path + "/") for path in self._filesystem.find(self._path)}
-        for name in sorted(old - (files.keys() - {LAST}), key=lambda name: name != LAST):
-            self._filesystem.rm_file(f"{self._path}/{name}")
-        for name in sorted(files, key=lambda name: (name == LAST, name != record.RECORD)):
-            self._filesystem.put_file(str(files[name]), f"{self._path}/{name}")
+        with self._reaching():
+            old = {
+                path.removeprefix(self._path + "/") for path in self._filesystem.find(self._path)
+            }
+            for name in sorted(old - (files.keys() - {LAST}), key=lambda name: name != LAST):
+                self._filesystem.rm_file(f"{self._path}/{name}")
+            for name in sorted(files, key=lambda name: (name == LAST, name != record.RECORD)):
+                self._filesystem.put_file(str(files[name]), f"{self._path}/{name}")
 
 
 def open_destination(address: str, folder: Path) -> Destination:
