@@ -19,7 +19,7 @@ _DVC_SETTINGS = {
     "core.check_update": "false",
     "cache.type": "hardlink,copy",  # with reflink first, DVC makes full copies on ext4
 }
-_IGNORED = ("/.unshard/", "/mlflow.db*", "/mlruns/", "/models/")
+_IGNORED = ("/.unshard/", "/dvc_plots/", "/mlflow.db*", "/mlruns/", "/models/")
 
 
 def set_up(folder: Path, source: str | None, name: str | None) -> None:
