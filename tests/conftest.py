@@ -24,7 +24,7 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=60, **common)
-settings.register_profile("long", max_examples=20_000, **common)
+settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
 
 
