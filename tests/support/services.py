@@ -2,11 +2,28 @@
 
 import json
 import shutil
+import sys
 import urllib.request
+from pathlib import Path
 
 import mlflow
 
 from tests.support.cases import case
+from tests.support.commands import run
+
+LOOK = """
+import json
+from unshard.flows.server import prefect_api
+with prefect_api():
+    from unshard.flows.watch import watch_runs
+    print(json.dumps(watch_runs()))
+"""
+PREDICT = """
+import sys, mlflow
+folder, uri, text = sys.argv[1:]
+mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+print(mlflow.pyfunc.load_model(uri).predict([text])[0])
+"""
 
 
 def registry(folder):
@@ -36,3 +53,14 @@ def save_step(run, name, weights):
     """`weights` picks one of three steps of the fixture, which all differ."""
     original = sorted(case("t5x-scalable-relu-steps").source.glob("checkpoint_*"))[weights]
     return shutil.copytree(original, run.parent / "saving").rename(run / name)
+
+
+def look(folder, env):
+    """One look of the watcher, in a process of its own. Gives each step's name and outcome."""
+    env = env | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    rows = json.loads(run(sys.executable, "-c", LOOK, cwd=folder, env=env).stdout)
+    return [(Path(row["step"]).name, row["outcome"]) for row in rows]
+
+
+def prediction(folder, uri, text="13 ="):
+    return run(sys.executable, "-c", PREDICT, folder, uri, text).stdout.strip()
