@@ -169,7 +169,7 @@ def test_an_unusable_expect_file_is_refused(change, words, converted, tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ONE_PER_FAMILY)
 def test_on_a_gpu_even_with_tf32_switched_on(name, converted, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     verdict = unshard.verify(case(name).source, converted(name).out, **case(name).options)
     assert verdict.device == "cuda" and verdict.largest_error < 2e-5
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import transformers
 
 from unshard.errors import UsageError
 from unshard.parity import anatomy, blockwise, probes, streaming, structure, text, whole_model
@@ -19,6 +17,7 @@ from unshard.parity.generation import generate_on_both_sides
 from unshard.parity.recorded import Recording
 from unshard.parity.reference.choice import reference_for
 from unshard.parity.reference.weights import Rounding, Weights
+from unshard.parity.torch_state import plain_float32
 from unshard.parity.trial import Trial
 from unshard.parity.verdict import NOT_FINITE, Check, Proof, Verdict
 from unshard.sources.spec import DecoderSpec, T5Spec
@@ -64,7 +63,7 @@ def judge(
     progress: Callable[[float], None] = lambda _: None,
 ) -> Verdict:
     device, facts = choose_device(device_name), source.facts
-    with _full_precision(), torch.no_grad():
+    with plain_float32(device):
         candidate = Candidate(folder.config, folder.tensors, device)
         weights = Weights(source.parameters, device, candidate.rounding())
         reference = reference_for(source.spec, weights, candidate.encoder_only)
@@ -108,20 +107,6 @@ def _compare_numbers(
     if recording:
         whole_model.check_recording(trial, model, recording)
     return loss
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 off, and Transformers' advice to its own users silenced."""
-    precision = torch.get_float32_matmul_precision()
-    verbosity = transformers.logging.get_verbosity()
-    torch.set_float32_matmul_precision("highest")
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
-        transformers.logging.set_verbosity(verbosity)
 
 
 def _in_order(trial: Trial) -> list[Check]:

@@ -1,0 +1,46 @@
+"""The gate runs in the caller's process. It neither depends on torch's state nor changes it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+
+@contextmanager
+def plain_float32(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_full_precision())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for kind in {"cpu", device.type}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":  # this slows every call, so only if needed
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
+        yield
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """torch has one switch for each backend and an older one for all. It raises when the older
+    is read while they disagree, unless the backends are at full precision."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    each = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, each, strict=True):
+            backend.fp32_precision = "none"  # a value that was inherited stays inherited
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
