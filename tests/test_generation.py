@@ -1,5 +1,6 @@
-"""The greedy text in the report."""
+"""generate() on the written folders, and the greedy text in the report."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.cases import load_model
+import unshard
+from tests.support.cases import CONVERTIBLE, case, load_model
+from tests.support.sources import edit_text
 from unshard.parity.generation import NEW_TOKENS, PROMPTS, greedy
 
 
@@ -35,3 +38,21 @@ def test_a_draft_never_changes_the_text(first, right, wrong):
     facts = SimpleNamespace(decoder_start=None, stop_ids=[3])
     plain = greedy(trial, facts, model, [first], draft=[])
     assert greedy(trial, facts, model, [first], (plain[:right] + wrong)[:NEW_TOKENS]) == plain
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("name", [name for name in CONVERTIBLE if "t5" in name])
+def test_a_t5_of_any_depths_generates_with_a_cache(name, beams, converted):
+    model, ids = load_model(converted(name).out), case(name).recording()[0]["input_ids"][:1]
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "num_beams": beams}
+    assert torch.equal(
+        model.generate(ids, **options), model.generate(ids, use_cache=False, **options)
+    )
+
+
+def test_the_gate_fails_a_decoder_that_is_deeper_than_its_cache(converted, tmp_path):
+    fixture = case("nemo-t5-v11-legacy-qkv-gzip")
+    out = shutil.copytree(converted(fixture.folder.name).out, tmp_path / "out")
+    edit_text(out / "config.json", '"decoder_layers"', '"unused"')
+    with pytest.raises(unshard.ParityFailure, match="would make a cache for"):
+        unshard.verify(fixture.source, out)

@@ -26,6 +26,8 @@ for folder, inputs, texts, result in json.load(sys.stdin):
     load = getattr(transformers, name).from_pretrained
     model, loading = load(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), (folder, loading)
+    if model.can_generate():
+        model.generate(load_file(inputs)["input_ids"][:1, :4], min_new_tokens=2, max_new_tokens=2)
     save_file({"output": model(**load_file(inputs))[0].detach().contiguous()}, result)
     answers.append(transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids)
 print(json.dumps(answers))

@@ -23,9 +23,12 @@ def config(spec: T5Spec, encoder_only: bool) -> Config:
     activation = ACTIVATIONS[spec.activation]
     # In feed_forward_proj, "gated-gelu" means the tanh form.
     gated_name = {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)
+    # generate() sizes its cache by `decoder_layers`, and without that by the encoder's depth.
+    is_uneven = spec.encoder_layers != spec.decoder_layers and not encoder_only
     return {
         "num_layers": spec.cite("encoder_layers"),
         "num_decoder_layers": spec.cite("decoder_layers"),
+        **({"decoder_layers": spec.cite("decoder_layers")} if is_uneven else {}),
         "d_model": spec.cite("hidden"),
         "d_ff": spec.cite("ffn"),
         "num_heads": spec.cite("heads"),

@@ -24,6 +24,13 @@ def _differences(trial: Trial, vocabulary_size: int | None) -> Iterator[str]:
             yield f"{what} is {mine}, where the source has {theirs}"
     if getattr(config, "use_parallel_residual", False):
         yield "attention and MLP run in parallel, where the source runs them in turn"
+    if "decoder" in trial.reference.stacks:
+        cached = config.get_text_config(decoder=True).num_hidden_layers
+        if cached < (layers := len(trial.candidate.anatomy.layers("decoder"))):
+            yield (
+                f"generate() would make a cache for {cached} of the decoder's {layers} layers; "
+                f"config.json needs decoder_layers: {layers}"
+            )
     stored = sum(rank.shape[0] for rank in trial.reference.weights.parameters["embedding"])
     if not (vocabulary_size or 1) <= config.vocab_size <= stored:
         used = f"uses {vocabulary_size} and " if vocabulary_size else ""
