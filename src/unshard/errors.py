@@ -2,10 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+
+from unshard.privacy import without_credentials
 
 
 class UnshardError(Exception):
     """A failure whose message is the whole story: it needs no traceback and no retry."""
+
+    def __init__(self, *arguments: str | None) -> None:
+        super().__init__(*(text and without_credentials(text) for text in arguments))
 
 
 class UsageError(UnshardError):
@@ -23,9 +29,10 @@ class Refusal(UnshardError):
 class ParityFailure(UnshardError):
     """The converted model does not compute what the checkpoint computes."""
 
-    def __init__(self, message: str, report: str | None = None) -> None:
+    def __init__(self, message: str, report: str | None = None, verdict: Any = None) -> None:
         super().__init__(message, report)
         self.report = report
+        self.verdict = verdict
 
     def __str__(self) -> str:
         return str(self.args[0]) + (f"\nReport: {self.report}" if self.report else "")
@@ -52,7 +59,10 @@ def damage(name: object, what: str) -> Refusal:
 
 @contextmanager
 def parsing(name: object) -> Iterator[None]:
-    """Whatever a parser raises over a file's contents is damage. Faults of the disk are not."""
+    """Whatever a parser raises over a file's bytes is damage. Faults of the disk are not.
+
+    Only for parsers: around other code it would pass our own bugs off as the user's.
+    """
     try:
         yield
     except UnshardError:

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_TELEMETRY_OFF = {
+TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -11,15 +13,25 @@ _TELEMETRY_OFF = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
+# A password may hold a slash, but what starts with digits and a slash is a port.
+_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s@]*)?[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
-def switch_telemetry_off() -> None:
-    """The libraries read these when they are imported."""
-    for name, value in _TELEMETRY_OFF.items():
-        os.environ.setdefault(name, value)
+@contextmanager
+def telemetry_off(**more: str) -> Iterator[None]:
+    """The libraries read these on import and on use. The caller's environment comes back."""
+    added = {
+        name: value for name, value in (TELEMETRY_OFF | more).items() if name not in os.environ
+    }
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def without_credentials(text: object) -> str:
     """Removes the user, the password and the query from every address in the text."""
-    without_users = re.sub(r"(?<=://)[^/\s]*@", "", str(text))
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", without_users)
+    return _QUERY.sub(r"\1", _USER.sub("", str(text)))

@@ -15,8 +15,6 @@ from unshard.errors import Refusal, damage
 
 
 class File(Protocol):
-    stamp: str  # changes when the file does
-
     def read_into(self, offset: int, buffer: memoryview) -> int: ...
 
 
@@ -46,8 +44,6 @@ def _stamp(status: os.stat_result) -> str:
 
 
 class MemoryFile:
-    stamp = ""
-
     def __init__(self, data: bytes) -> None:
         self.data = memoryview(data)
 
@@ -59,8 +55,6 @@ class MemoryFile:
 
 class Scratch:
     """Holds decompressed bytes. The file has no name, so even a killed run leaves nothing."""
-
-    stamp = ""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder

@@ -45,12 +45,14 @@ class Ledger:
 
     def total(self, blob: Blob) -> int:
         """Reads only the bytes of `blob` that never passed by."""
-        starts = [*sorted(self._pieces), blob.size]
+        with _lock:  # other threads may still be reading
+            pieces = dict(self._pieces)
+        starts = [*sorted(pieces), blob.size]
         buffer = memoryview(b"")
         position = total = 0
         while position < blob.size:
-            if position in self._pieces:
-                size, checksum = self._pieces[position]
+            if position in pieces:
+                size, checksum = pieces[position]
                 total = isal_zlib.crc32_combine(total, checksum, size)
             else:
                 size = min(starts[bisect_right(starts, position)] - position, READ_BYTES)

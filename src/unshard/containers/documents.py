@@ -1,14 +1,20 @@
-"""YAML, JSON and text as plain values. No tag is constructed and nothing is interpolated."""
+"""YAML, JSON and text as plain values. No tag is constructed and nothing is interpolated.
+
+What these functions read becomes part of a conversion's identity, by its values where it has any.
+"""
 
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from unshard.containers import limits
+from unshard.containers.canonical import canonical_text
 from unshard.containers.place import Place
 from unshard.errors import Refusal, parsing
+
+T = TypeVar("T")
 
 
 class _Loader(yaml.CSafeLoader):
@@ -81,21 +87,35 @@ def _mapping(place: Place, value: Any) -> dict[str, Any]:
 
 
 def read_yaml(place: Place) -> dict[str, Any]:
-    return _mapping(place, parse_yaml(place, _config_bytes(place)))
+    return note_values(place, _mapping(place, parse_yaml(place, _config_bytes(place))))
 
 
 def read_json(place: Place) -> dict[str, Any]:
     with parsing(place):
-        return _mapping(place, json.loads(place.blob().read()))
+        values = _mapping(place, json.loads(place.blob().read()))
+        place.inputs.note_document(json.dumps(values, sort_keys=True))
+    return values
+
+
+def read_bytes(place: Place) -> bytes:
+    data = place.blob().read()
+    place.inputs.note_document(data)
+    return data
+
+
+def note_values(place: Place, values: T) -> T:
+    """For settings that lie in one file with other things, such as the optimizer's state."""
+    place.inputs.note_document(canonical_text(place, values))
+    return values
 
 
 def read_typed_json(place: Place) -> dict[str, Any]:
     """JSON as people write it, with comments and trailing commas."""
-    text = read_text(place)
+    text = _decoded(place)
     for noise in (r"(?://|#)[^\n]*|/\*[\s\S]*?\*/", r",(?=\s*[}\]])"):
         text = re.sub(rf'("(?:\\.|[^"\\])*+")|{noise}', _keep_strings_and_lines, text)
     try:
-        return _mapping(place, json.loads(text))
+        return note_values(place, _mapping(place, json.loads(text)))
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{place} is not valid JSON: {error}.") from None
 
@@ -105,6 +125,13 @@ def _keep_strings_and_lines(match: re.Match[str]) -> str:
 
 
 def read_text(place: Place) -> str:
+    """With line ends as Python's own text files give them."""
+    text = re.sub(r"\r\n?", "\n", _decoded(place))
+    place.inputs.note_document(text)
+    return text
+
+
+def _decoded(place: Place) -> str:
     try:
         return _config_bytes(place).decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -113,7 +113,6 @@ def _join(entries: dict[str, Any]) -> InlineArray:
 class _Joined:
     def __init__(self, pieces: tuple[Blob, ...]) -> None:
         self._pieces = pieces
-        self.stamp = pieces[0].file.stamp
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         for piece in self._pieces:

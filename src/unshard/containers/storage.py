@@ -128,8 +128,6 @@ class PackedStorage(Storage):
 class _Noted:
     """A storage's packed bytes as a file, so that a stream's reads count towards its checksum."""
 
-    stamp = ""
-
     def __init__(self, fill: Callable[[int, memoryview], None]) -> None:
         self._fill = fill
 

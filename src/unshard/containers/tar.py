@@ -20,7 +20,7 @@ def is_archive(head: bytes) -> bool:
 def open_archive(place: Place) -> Place:
     blob = place.blob()
     if blob.head(2) == GZIP_MAGIC:
-        blob = _gunzip(blob, place.scratch)
+        blob = _gunzip(blob, place.inputs.scratch)
     files: dict[str, Blob] = {}
     links: dict[str, str] = {}
     with parsing(blob.name), tarfile.open(fileobj=blob.open(), mode="r:", tarinfo=_Member) as tar:
@@ -62,15 +62,4 @@ def _gunzip(blob: Blob, scratch: Scratch) -> Blob:
             limits.enforce(blob.name, "unpacked size in bytes", size + len(block), allowed)
             scratch.write(scratch.reserve(len(block)), block)
             size += len(block)
-    return Blob(blob.name, _Unpacked(scratch, blob.file.stamp), start, size)
-
-
-class _Unpacked:
-    """The scratch file, under the stamp of the archive that it came from."""
-
-    def __init__(self, scratch: Scratch, stamp: str) -> None:
-        self.stamp = stamp
-        self._scratch = scratch
-
-    def read_into(self, offset: int, buffer: memoryview) -> int:
-        return self._scratch.read_into(offset, buffer)
+    return Blob(blob.name, scratch, start, size)

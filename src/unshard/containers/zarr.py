@@ -14,6 +14,8 @@ _DTYPES = {"<f4": "float32", "<f2": "float16", "<f8": "float64", "<u2": "uint16"
 
 
 def open_array(folder: Place, name: str) -> Tensor:
+    if not folder.is_dir():  # one listing also spares an object store a request for each chunk
+        raise Refusal(f"{folder} is missing. Copy the checkpoint again, or use another step.")
     header = (folder / ".zarray").blob()
     with parsing(header.name):
         about = json.loads(header.read())
@@ -30,6 +32,7 @@ def open_array(folder: Place, name: str) -> Tensor:
         size = math.prod(grain) * dtypes.itemsize(dtype)
         limits.enforce(folder, "the bytes of one chunk", size, limits.UNPACKED_CHUNK_BYTES)
 
+        scratch = folder.inputs.scratch
         chunks, strides = [], row_major(grain)
         for origin in product(*grid):
             # A missing file is damage: zarr's own readers would fill in zeros.
@@ -37,7 +40,7 @@ def open_array(folder: Place, name: str) -> Tensor:
             blob = (folder / (separator.join(index) or "0")).blob()
             if not codec and blob.size != size and dtype in dtypes.CARRIERS:
                 raise damage(blob.name, f"it holds {blob.size:,} bytes, not {size:,}")
-            storage = PackedStorage(blob, codec, size, folder.scratch) if codec else Storage(blob)
+            storage = PackedStorage(blob, codec, size, scratch) if codec else Storage(blob)
             # Chunks at the edge are stored at full size.
             sizes = tuple(min(g, n - at) for g, n, at in zip(grain, shape, origin, strict=True))
             chunks.append(checked_chunk(dtype, origin, sizes, storage, 0, strides))
