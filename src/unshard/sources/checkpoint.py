@@ -1,7 +1,7 @@
 """What loading gives: the math, the tensors by role, and where the vocabulary is."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from unshard.containers.place import Place, stays_inside
 from unshard.containers.tensor import Tensor
@@ -16,6 +16,8 @@ class Inventory:
     parameters: dict[str, list[Tensor]] = field(default_factory=dict)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # must be equal
     dropped: dict[str, str] = field(default_factory=dict)
+    # The model's tensors as their container has them, before any role. They are its identity.
+    stored: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class TokenizerSource:
     adds_bos: bool = False
     decoder_start: Literal["bos", "pad"] | None = None
     default_ids: dict[str, int] = field(default_factory=dict)  # hold without a vocabulary
-    stop_ids: tuple[int, ...] = ()
+    generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json
     chat_template: str | None = None
 
 
@@ -60,6 +62,7 @@ class Checkpoint:
     padding: Padding | None
     unknown_settings: list[str]
     notes: list[str]
+    place: Place | None = None  # the save, which a run folder only leads to
 
     @property
     def embedding_rows(self) -> int:

@@ -1,14 +1,18 @@
 """Recognises a checkpoint from its contents, whichever part of it the user points at."""
 
+from dataclasses import replace
+
 from unshard.containers import flax_msgpack, tar, torch_zip
 from unshard.containers.model_folder import WEIGHT_FILES
 from unshard.containers.place import Place
-from unshard.errors import Refusal, parsing, some
+from unshard.errors import Refusal, some
 from unshard.sources import steps
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
+from unshard.sources.save_names import LAUNCH, RANK_FOLDER, TRACKER
 from unshard.sources.settings import Supplied
 from unshard.sources.t5x import checkpoint as t5x
+from unshard.sources.unfinished import is_unfinished
 
 _PARTS_OF_A_FOLDER = (
     ".distcp",
@@ -18,7 +22,7 @@ _PARTS_OF_A_FOLDER = (
     ".yaml",
     ".gin",
     "_METADATA",
-    steps.TRACKER,
+    TRACKER,
 )
 
 
@@ -26,24 +30,26 @@ def load(source: Place, supplied: Supplied) -> Checkpoint:
     """Reads metadata only: the settings, and each tensor's name, shape and place."""
     if not source.exists():
         raise Refusal(f"{source} does not exist.")
-    with parsing(source):
-        return _load(source, supplied, in_archive=False)
+    return _load(source, supplied)
 
 
-def _load(source: Place, supplied: Supplied, in_archive: bool) -> Checkpoint:
+def _load(source: Place, supplied: Supplied) -> Checkpoint:
     for place in (source, source.parent):
-        if steps.is_unfinished(place):
+        if is_unfinished(place):
             raise Refusal(f"{place} is a save that has not finished. Use a finished step.")
-    if source.is_dir():
-        return _load_folder(source, supplied, in_archive)
     if not source.exists():
         raise Refusal(f"{source}, the latest step, is missing. Name another step yourself.")
+    checkpoint = (_load_folder if source.is_dir() else _load_file)(source, supplied)
+    is_placed = checkpoint.place or source.store.is_archive
+    return checkpoint if is_placed else replace(checkpoint, place=source)
 
+
+def _load_file(source: Place, supplied: Supplied) -> Checkpoint:
     head = source.blob().head(512)
-    if tar.is_archive(head) and not in_archive:
-        return _load(tar.open_archive(source), supplied, in_archive=True)
+    if tar.is_archive(head) and not source.store.is_archive:
+        return _load(tar.open_archive(source), supplied)
     if source.name.endswith(_PARTS_OF_A_FOLDER):
-        return _load(source.parent, supplied, in_archive)
+        return _load(source.parent, supplied)
     if head.startswith((torch_zip.MAGIC, torch_zip.OLD_MAGIC)):
         return _load_torch_file(source, supplied)
     if flax_msgpack.is_tree(head):
@@ -55,7 +61,7 @@ def _load(source: Place, supplied: Supplied, in_archive: bool) -> Checkpoint:
 
 
 def _load_torch_file(file: Place, supplied: Supplied) -> Checkpoint:
-    folder = file.parent.parent if steps.RANK_FOLDER.fullmatch(file.parent.name) else file.parent
+    folder = file.parent.parent if RANK_FOLDER.fullmatch(file.parent.name) else file.parent
     if file.name == nemo1.WEIGHTS_FILE and (folder / nemo1.CONFIG).is_file():
         return nemo1.load_folder(folder, supplied)
     files = stores.RankFiles(folder, file.name)
@@ -69,7 +75,7 @@ def _load_torch_file(file: Place, supplied: Supplied) -> Checkpoint:
     )
 
 
-def _load_folder(folder: Place, supplied: Supplied, in_archive: bool) -> Checkpoint:
+def _load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
     names = folder.names()
     if nemo1.CONFIG in names:
         return nemo1.load_folder(folder, supplied)
@@ -78,7 +84,7 @@ def _load_folder(folder: Place, supplied: Supplied, in_archive: bool) -> Checkpo
     if folder.name in ("weights", "context", "model_weights") and (
         {"context", nemo1.CONFIG} & set(folder.parent.names())
     ):
-        return _load(folder.parent, supplied, in_archive)
+        return _load(folder.parent, supplied)
     if t5x.is_step(folder):
         return t5x.load(folder, supplied)
     if stores.is_distributed(folder):
@@ -86,9 +92,9 @@ def _load_folder(folder: Place, supplied: Supplied, in_archive: bool) -> Checkpo
         if "hyper_parameters" in saved.common:
             return nemo1.load_lightning_folder(saved, supplied)
         return megatron_lm.load_distributed(saved, supplied)
-    if finished := steps.finished_steps(folder):
-        return _load(finished[-1].place, supplied, in_archive)
-    return _load(_only_checkpoint(folder), supplied, in_archive)
+    if latest := steps.latest_step(folder.unnoted()):
+        return _load(folder.at(latest.place.path), supplied)
+    return _load(_only_checkpoint(folder), supplied)
 
 
 def _only_checkpoint(folder: Place) -> Place:
@@ -97,11 +103,14 @@ def _only_checkpoint(folder: Place) -> Place:
         raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
     if "config.json" in names and any(name.startswith(WEIGHT_FILES) for name in names):
         raise Refusal(f"{folder} already is a Transformers model. There is nothing to convert.")
-    if rank := next(filter(steps.RANK_FOLDER.fullmatch, names), None):
+    if rank := next(filter(RANK_FOLDER.fullmatch, names), None):
         return _only_checkpoint(folder / rank)
     saves = [name for name in names if name.endswith((".nemo", ".ckpt", "model_optim_rng.pt"))]
     saves = saves or [name for name in names if name.startswith(("iter_", "checkpoints"))]
-    if not saves and len(names) == 1 and folder.path == "/":  # an archive of one folder
+    saves = saves or list(filter(LAUNCH.fullmatch, names))
+    if (
+        not saves and len(names) == 1 and folder.store.is_archive and not folder.name
+    ):  # an archive of one folder
         saves = names
     if len(saves) == 1:
         return folder / saves[0]
@@ -109,7 +118,7 @@ def _only_checkpoint(folder: Place) -> Place:
         raise Refusal(f"{folder} holds several checkpoints: {some(saves)}. Name one of them.")
     if not names:
         raise Refusal(f"{folder} is an empty folder.")
-    if any(steps.is_unfinished(folder / name) for name in names):
+    if any(is_unfinished(folder / name) for name in names):
         raise Refusal(f"{folder} holds only saves that have not finished.")
     if any(name.startswith(("model_weights", "weights")) for name in names):
         raise Refusal(f"{folder} has weights, but {nemo1.CONFIG} or context/ is missing.")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from unshard.errors import Causes
+from unshard.errors import Causes, Refusal
 
 T = TypeVar("T")
 Keys = str | tuple[str, ...]  # several spellings; the first that is held wins
@@ -192,6 +192,15 @@ class Findings(dict[str, Any]):
         self._settings.take_origin()
         self.update(values)
         self.origins.update(dict.fromkeys(values, origin))
+
+
+def section(value: object, name: str) -> dict[str, Any]:
+    """A part of a config that has to hold further settings."""
+    if not isinstance(value, dict):
+        raise Refusal(
+            f"{name} is {'missing' if value is None else 'not of the form `key: value`'}."
+        )
+    return {str(key): item for key, item in value.items()}
 
 
 def show(value: Any) -> str:

@@ -1,83 +1,195 @@
-"""The finished steps of a run folder, and what to call the run."""
+"""The finished saves of a run folder, in the order of training."""
 
-import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from unshard.containers import torch_zip
 from unshard.containers.documents import read_text
 from unshard.containers.place import Place
-from unshard.errors import damage
-
-TRACKER = "latest_checkpointed_iteration.txt"
-RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?|tp_rank_(\d+)_pp_rank_(\d+)")
-_MEGATRON = re.compile(r"iter_(\d+)")
-_T5X = re.compile(r"checkpoint_(\d+)")
-_NEMO = re.compile(r".*?step=(\d+).*")
-_UNFINISHED = re.compile(r".*(\.tmp(-\d+)?|\.orbax-checkpoint-tmp.*|-unfinished)")
-_NOT_A_NAME = re.compile(
-    r"(iter|checkpoint)_\d+|release|checkpoints?|state|weights|context|model_weights(\.ckpt)?"
-    rf"|model_optim_rng\.pt|model_config\.yaml|config\.gin|{TRACKER}|{RANK_FOLDER.pattern}"
-)
+from unshard.errors import Refusal, damage, some
+from unshard.sources import save_names, unfinished
+from unshard.sources.save_names import LAUNCH, MEGATRON, RANK_FOLDER, TRACKER
 
 
-class Step(NamedTuple):
-    number: int
+class Position(NamedTuple):
+    """Orders the saves of a run. One without a step follows the last step saved before it."""
+
+    step: int = -1
+    progress: int = 0
+    is_final: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int | None
     place: Place
-
-
-def step_number(name: str) -> int | None:
-    for pattern in (_MEGATRON, _T5X, _NEMO):
-        if match := pattern.fullmatch(name):
-            return int(match[1])
-    return None
-
-
-def is_unfinished(step: Place) -> bool:
-    """Trainers mark a save in progress in its name, or with a file beside it."""
-    folder = step.parent.parent if RANK_FOLDER.fullmatch(step.parent.name) else step.parent
-    marker = re.sub(r"(-EMA)?(\.ckpt|\.nemo)?$", "", step.name) + "-unfinished"
-    in_name = step_number(step.name.partition(".")[0]) is not None or "step=" in step.name
-    return bool(in_name and _UNFINISHED.fullmatch(step.name)) or (folder / marker).exists()
-
-
-def tracked_step(run: Place) -> Place:
-    """The step that Megatron's tracker file names."""
-    text = read_text(run / TRACKER).strip()
-    if text != "release" and not (text.isdecimal() and len(text) < 20):
-        raise damage(run / TRACKER, "it holds neither a number nor the word release")
-    return run / (text if text == "release" else f"iter_{int(text):07d}")
+    position: Position
 
 
 def finished_steps(run: Place) -> list[Step]:
-    """Oldest first."""
+    """Oldest first. Saves that the run has disowned are left out."""
     names = run.names()
     if TRACKER in names:
-        # Megatron moves the tracker on only once a step is whole.
-        latest = tracked_step(run)
-        last = step_number(latest.name) or 0
-        numbered = [(int(m[1]), run / m[0]) for m in map(_MEGATRON.fullmatch, names) if m]
-        earlier = sorted(Step(number, place) for number, place in numbered if number < last)
-        return [*earlier, Step(last, latest)]
-
-    first_rank = next(filter(RANK_FOLDER.fullmatch, names), None)
-    places = [run / name for name in names]
-    places += [run / first_rank / name for name in (run / first_rank).names()] if first_rank else []
-    steps: dict[int, Place] = {}
-    # Of two saves of one step, a .nemo is better: it holds the tokenizer.
-    for place in sorted(places, key=lambda place: place.name.endswith(".nemo")):
-        number = step_number(place.name)
-        if number is None or _MEGATRON.fullmatch(place.name) or "-EMA" in place.name:
-            continue
-        is_save = "step=" not in place.name or place.name.endswith((".nemo", ".ckpt"))
-        if (is_save or place.is_dir()) and not is_unfinished(place):
-            steps[number] = place
-    if not steps and "checkpoints" in names:
+        return _tracked(run)
+    steps = _in_order(_saves_in(run))
+    if final := _final_archive(run, steps):
+        before = _position_before(final, steps)
+        steps.append(Step(None, final, before._replace(is_final=True)))
+    if steps:
+        return sorted(steps, key=lambda step: step.position)
+    if "checkpoints" in names:
         return finished_steps(run / "checkpoints")
-    return [Step(number, steps[number]) for number in sorted(steps)]
+    for launch in sorted(filter(LAUNCH.fullmatch, names), key=lambda name: (len(name), name)):
+        if later := finished_steps(run / launch):  # it disowns what lay past its start
+            steps = [step for step in steps if step.position < later[0].position] + later
+    return steps
 
 
-def run_name(source: Place) -> str:
-    """The same for every step of a run, so that they become versions of one model."""
-    while _NOT_A_NAME.fullmatch(source.name) or re.match(r"(epoch|step)=", source.name):
-        source = source.parent
-    name = re.sub(r"(--.*=.*|-*step=.*|\.nemo|\.ckpt|\.tar(\.gz)?|\.tgz)$", "", source.name)
-    return name or "model"
+def latest_step(run: Place) -> Step | None:
+    """Refuses where two saves could each be the latest."""
+    steps = finished_steps(run)
+    if not steps:
+        return None
+    latest = steps[-1]
+    rivals = [step.place for step in steps[:-1] if step.position == latest.position]
+    if save_names.is_lightning(latest.place.name):
+        strangers = _plain_archives(folder_of(latest.place))
+        known = [step.place for step in steps]
+        rivals += [p for p in strangers if p not in known and _time(p) > _time(latest.place)]
+    if rivals:
+        names = some([place.name for place in (latest.place, *rivals)])
+        raise Refusal(f"{run} holds several saves that could be its latest: {names}. Name one.")
+    return latest
+
+
+def is_run_folder(place: Place) -> bool:
+    """Any folder but one whole save, so also a run that has saved nothing yet."""
+    is_one_save = save_names.is_save(place.name) or {"context", "model_config.yaml"} & set(
+        place.names()
+    )
+    return place.is_dir() and not is_one_save
+
+
+def folder_of(save: Place) -> Place:
+    return save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
+
+
+def lightning_step(state: object, name: str) -> int | None:
+    """NeMo 2 puts one less than the step into the name, and by default none at all."""
+    stored = state.get("global_step") if isinstance(state, dict) else None
+    return stored if type(stored) is int else save_names.step_number(name)
+
+
+def _tracked(run: Place) -> list[Step]:
+    """Megatron moves its tracker on only once a step is whole, and back after a rollback."""
+    text = read_text(run / TRACKER).strip()
+    if text != "release" and not (text.isdecimal() and len(text) < 20):
+        raise damage(run / TRACKER, "it holds neither a number nor the word release")
+    last = (0, text) if text == "release" else (int(text), f"iter_{int(text):07d}")
+    numbered = sorted(
+        (int(match[1]), match[0]) for match in map(MEGATRON.fullmatch, run.names()) if match
+    )
+    saves = [*(save for save in numbered if save[0] < last[0]), last]
+    return [Step(number, run / name, Position(number)) for number, name in saves]
+
+
+def _saves_in(run: Place) -> list[Place]:
+    first_rank = next(filter(RANK_FOLDER.fullmatch, run.names()), None)
+    folders = [run, run / first_rank] if first_rank else [run]
+    committed_from = unfinished.first_committed(run)
+    return [
+        place
+        for place in (folder / name for folder in folders for name in folder.names())
+        if save_names.is_save(place.name)
+        and not (MEGATRON.fullmatch(place.name) or "-EMA" in place.name or place.name[0] == ".")
+        and (place.name.endswith((".nemo", ".ckpt")) or "=" not in place.name or place.is_dir())
+        and not unfinished.is_marked_unfinished(place)
+        and not unfinished.lacks_commit(place, committed_from)
+    ]
+
+
+def _in_order(saves: list[Place]) -> list[Step]:
+    numbers = [(_step_of(save), save) for save in saves]
+    numbered = [Step(n, save, Position(n)) for n, save in numbers if n is not None]
+    # NeMo resumes from its newest `-last`. Higher steps that were saved before it are abandoned.
+    if lasts := [step for step in numbered if "-last" in step.place.name]:
+        head = max(lasts, key=lambda step: (_time(step.place), step.position))
+        numbered = [
+            s
+            for s in numbered
+            if s.position <= head.position or _time(s.place) >= _time(head.place)
+        ]
+    by_position: dict[Position, list[Step]] = defaultdict(list)
+    for step in numbered:
+        by_position[step.position].append(step)
+    for save in (save for number, save in numbers if number is None):
+        position = _position_before(save, numbered)
+        position = position._replace(progress=1 + (save_names.progress(save.name) or 0))
+        by_position[position].append(Step(None, save, position))
+    return [step for position in sorted(by_position) for step in _newest(by_position[position])]
+
+
+def _newest(repeats: list[Step]) -> list[Step]:
+    """Of the saves of one step. Several only if nothing tells them apart."""
+    if len(repeats) == 1:
+        return repeats
+
+    def age(step: Step) -> tuple[float, int, int]:
+        name = step.place.name
+        return _time(step.place), save_names.repeat_number(name), save_names.progress(name) or 0
+
+    def worth(step: Step) -> tuple[object, ...]:
+        # A .nemo holds the tokenizer, and NeMo deletes a `-last` at its next save.
+        return step.place.name.endswith(".nemo"), "-last" not in step.place.name, age(step)
+
+    twins: dict[str, list[Step]] = defaultdict(list)
+    for step in repeats:
+        twins[save_names.without_twin_marks(step.place.name)].append(step)
+    newest = max(map(age, repeats))
+    return [max(group, key=worth) for group in twins.values() if newest in map(age, group)]
+
+
+def _final_archive(folder: Place, steps: list[Step]) -> Place | None:
+    """NeMo writes NAME.nemo when training ends."""
+    archives = _plain_archives(folder)
+    if steps:
+        names = {save_names.run_name(place) for place in (folder, *(s.place for s in steps))}
+        archives = [archive for archive in archives if archive.name.removesuffix(".nemo") in names]
+    elif any(name.endswith(".ckpt") for name in folder.names()):
+        return None
+    return archives[0] if len(archives) == 1 else None
+
+
+def _plain_archives(folder: Place) -> list[Place]:
+    names = (name for name in folder.names() if name.endswith(".nemo") and name[0] != ".")
+    archives = (folder / name for name in names if not save_names.is_save(name))
+    return [archive for archive in archives if not unfinished.is_marked_unfinished(archive)]
+
+
+def _position_before(save: Place, steps: list[Step]) -> Position:
+    time = _time(save)
+    return next(
+        (
+            s.position
+            for s in sorted(steps, key=lambda s: s.position, reverse=True)
+            if _time(s.place) <= time
+        ),
+        Position(),
+    )
+
+
+def _step_of(save: Place) -> int | None:
+    if not save_names.is_lightning(save.name) or save.name.endswith(".nemo"):
+        return save_names.step_number(save.name)
+    state = None
+    files = (save, save / "weights" / "common.pt", save / "common.pt")
+    if file := next(filter(Place.is_file, files), None):
+        with suppress(Refusal):  # converting it will tell what is wrong
+            state = torch_zip.load(file.blob())
+    return lightning_step(state, save.name)
+
+
+def _time(save: Place) -> float:
+    return max((found.modified for _, found in save.walk(depth=2)), default=0)

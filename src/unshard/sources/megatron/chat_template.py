@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from unshard.sources.settings import Settings
+from unshard.sources.settings import Settings, section
 
 _FIELDS = {"content": "message['content']"} | {
     f"{role}_id": f"{role}_token" for role in ("bos", "eos", "pad", "unk", "sep", "cls")
@@ -25,7 +25,7 @@ def read(settings: Settings, key: str = "tokenizer.chat_template") -> str | None
 
     turns = "".join(
         f"{{% elif message['role'] == {_literal(role)} %}}{restate(text)}"
-        for role, text in (template.get("roles") or {}).items()
+        for role, text in section(template.get("roles") or {}, f"{key}.roles").items()
     )
     return (
         f"{restate(template.get('prefix'))}{{% for message in messages %}}{{% if false %}}{turns}"

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from unshard.containers.documents import read_yaml
+from unshard.containers.documents import note_values, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import gpt_settings, gpt_tensors, megatron_tokenizer, provider
 from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
-from unshard.sources.settings import Settings, Supplied
+from unshard.sources.save_names import step_number
+from unshard.sources.settings import Settings, Supplied, section
 from unshard.sources.spec import Activation, DecoderSpec, Llama3Rope
-from unshard.sources.steps import step_number
 
 RUN_CONFIG = "run_config.yaml"
 
@@ -26,10 +26,11 @@ def load_distributed(saved: Distributed, supplied: Supplied) -> Checkpoint:
             "config beside it is missing."
         )
     run = read_yaml(saved.folder / RUN_CONFIG)
-    values = provider.flatten(run["model"]) | {key: run.get(key) for key in ("tokenizer", "peft")}
+    model = section(run.get("model"), f"`model` in {saved.folder / RUN_CONFIG}")
+    values = provider.flatten(model) | {key: run.get(key) for key in ("tokenizer", "peft")}
     settings = Settings(values, RUN_CONFIG, "Megatron-Bridge", supplied)
     settings.require_off("peft", why="This is an adapter. Merge it into its base model first.")
-    spec = provider.read_spec(settings, [provider.class_name(run["model"])])
+    spec = provider.read_spec(settings, [provider.class_name(model)])
     padding = provider.read_padding(settings)
     return _finish("Megatron-Bridge", saved, saved.common, settings, spec, padding, "tokenizer.")
 
@@ -39,8 +40,9 @@ def load_rank_files(files: RankFiles, supplied: Supplied) -> Checkpoint:
 
 
 def _load_with_args(weights: Distributed | RankFiles, state: Any, supplied: Supplied) -> Checkpoint:
-    args = {k: list(v) if isinstance(v, tuple) else v for k, v in state["args"].state.items()}
-    settings = Settings(args, "args", "Megatron-LM", supplied)
+    saved = section(getattr(state["args"], "state", None), f"`args` in {weights.folder}")
+    args = {key: list(value) if isinstance(value, tuple) else value for key, value in saved.items()}
+    settings = Settings(note_values(weights.folder, args), "args", "Megatron-LM", supplied)
     from_0_20 = (weights.folder / RUN_CONFIG).exists()
     # Files for each rank do not show whether they are from 0.16 to 0.18 or from 0.19.
     from_0_19: bool | None = from_0_20
@@ -149,7 +151,7 @@ def _finish(
         step=step if isinstance(step, int) else None,
         spec=spec,
         inventory=gpt_tensors.name_tensors(shares, sizes, spec),
-        tokenizer=replace(tokenizer, stop_ids=provider.stop_ids(settings)),
+        tokenizer=replace(tokenizer, generation=provider.generation_defaults(settings)),
         padding=padding,
         unknown_settings=settings.unknown(is_harmless),
         notes=settings.notes,

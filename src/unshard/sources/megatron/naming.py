@@ -25,6 +25,7 @@ def gather(shares: list[Share], name: Namer, sizes: Parallelism, experts: int = 
         layers: Counter[str] = Counter()
         for share in stage:
             inventory.dropped |= share.skipped
+            inventory.stored += share.tensors.values()
             first_expert = share.expert_rank * (experts // sizes.expert)
             for role, tensor in name(share):
                 rank = share.tensor_rank

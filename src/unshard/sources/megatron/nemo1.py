@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from unshard.containers.documents import read_yaml
+from unshard.containers.documents import note_values, read_yaml
 from unshard.containers.place import Place
-from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import (
     gpt_tensors,
@@ -16,8 +15,9 @@ from unshard.sources.megatron import (
 )
 from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
-from unshard.sources.settings import Settings, Supplied
-from unshard.sources.steps import step_number
+from unshard.sources.save_names import step_number
+from unshard.sources.settings import Settings, Supplied, section
+from unshard.sources.steps import lightning_step
 
 CONFIG = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.ckpt"
@@ -48,18 +48,18 @@ def read_settings(
 ) -> Settings:
     # hparams.yaml wraps the settings in `cfg`, and training templates in `model`.
     values = next((tree[key] for key in ("cfg", "model") if isinstance(tree.get(key), dict)), tree)
-    values = values | (values.get("mcore_customization_config") or {})
+    custom = "mcore_customization_config"
+    values = values | section(values.get(custom) or {}, f"{custom} in {file}")
     return Settings(values, file, "NeMo", supplied, root or tree)
 
 
 def _load_lightning(
     weights: Distributed | RankFiles, state: Any, name: str, run: Place, supplied: Supplied
 ) -> Checkpoint:
-    tree, root = pickled_config.unwrap_with_root(state["hyper_parameters"])
+    tree, root = note_values(run, pickled_config.unwrap_with_root(state["hyper_parameters"]))
+    tree = section(tree, f"`hyper_parameters` in {name}")
     settings = read_settings(tree, "hyper_parameters", supplied, root)
-    step = step_number(name)
-    step = state.get("global_step") if step is None else step
-    return _load("NeMo 1.x Lightning", settings, weights, [run], step)
+    return _load("NeMo 1.x Lightning", settings, weights, [run], lightning_step(state, name))
 
 
 def _load(
@@ -98,8 +98,6 @@ def _load(
         settings.finish()
         inventory = gpt_tensors.name_tensors(shares, sizes, gpt)
         settings.notes += nemo1_gpt.drop_rope_table(inventory, gpt, accept_exact)
-    if step is not None and not isinstance(step, int):
-        raise Refusal(f"global_step is {step!r}, which is not a number.")
     return Checkpoint(
         format=f"{label} {'T5' if is_t5 else 'GPT'} ({layout})",
         step=step,

@@ -37,10 +37,10 @@ def with_special_tokens(source: TokenizerSource, *groups: Any) -> TokenizerSourc
     for group in groups:
         if isinstance(group, dict):
             named |= {
-                key.removesuffix("_token"): t for key, t in group.items() if isinstance(t, str)
+                str(key).removesuffix("_token"): t for key, t in group.items() if isinstance(t, str)
             }
             group = list(group.values())
-        for entry in group or []:
+        for entry in group if isinstance(group, list) else [group]:
             tokens += map(str, entry if isinstance(entry, list) else filter(None, [entry]))
     return replace(source, extra_tokens=tuple(tokens), named_tokens=named)
 

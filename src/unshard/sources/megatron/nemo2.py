@@ -10,30 +10,30 @@ from unshard.sources.megatron import chat_template, gpt_tensors, provider
 from unshard.sources.megatron.harmless import is_harmless
 from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
 from unshard.sources.megatron.stores import Distributed, Parallelism
-from unshard.sources.settings import Settings, Supplied
-from unshard.sources.steps import step_number
+from unshard.sources.settings import Settings, Supplied, section
+from unshard.sources.steps import lightning_step
 
 
 def load(folder: Place, supplied: Supplied) -> Checkpoint:
     if (folder / "weights" / "adapter_metadata.json").exists():
         raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
     model = read_yaml(folder / "context" / "model.yaml")
-    values = provider.flatten(model["config"]) | {"tokenizer": model.get("tokenizer")}
+    config = section(model.get("config"), f"`config` in {folder}/context/model.yaml")
+    values = provider.flatten(config) | {"tokenizer": model.get("tokenizer")}
     settings = Settings(values, "model.yaml", "NeMo", supplied)
-    spec = provider.read_spec(settings, [provider.class_name(n) for n in (model["config"], model)])
+    spec = provider.read_spec(settings, [provider.class_name(n) for n in (config, model)])
     tokenizer = replace(
         _tokenizer(settings, folder / "context"),
-        stop_ids=provider.stop_ids(settings),
+        generation=provider.generation_defaults(settings),
         chat_template=chat_template.read(settings),
     )
     padding = provider.read_padding(settings)
     settings.finish()
 
     weights = Distributed(folder / "weights")
-    step = step_number(folder.name)
     return Checkpoint(
         format=f"NeMo 2 ({weights.backend})",
-        step=weights.common.get("global_step") if step is None else step,
+        step=lightning_step(weights.common, folder.name),
         spec=spec,
         inventory=gpt_tensors.name_tensors(weights.shares(), Parallelism(), spec),
         tokenizer=tokenizer,

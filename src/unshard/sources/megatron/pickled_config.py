@@ -6,15 +6,16 @@ from unshard.containers import limits
 from unshard.containers.unpickle import Inert
 
 
-def unwrap_with_root(hyper_parameters: Any) -> tuple[dict[str, Any], Any]:
+def unwrap_with_root(hyper_parameters: Any) -> tuple[Any, Any]:
     """The model's settings, and the whole training config that their references start from."""
     config = hyper_parameters
     if isinstance(config, dict):
         config = config.get("cfg", config)
     root = config
     for _ in range(limits.NESTING):
-        if isinstance(root, Inert) and root.state.get("_parent") is not None:
-            root = root.state["_parent"]
+        state = root.state if isinstance(root, Inert) else None
+        if isinstance(state, dict) and state.get("_parent") is not None:
+            root = state["_parent"]
     return _Unwrapper().plain(config, 0), _Unwrapper().plain(root, 0)
 
 

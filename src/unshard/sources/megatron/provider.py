@@ -5,7 +5,7 @@ from typing import Any
 
 from unshard.sources.checkpoint import Padding
 from unshard.sources.megatron import gpt_settings
-from unshard.sources.settings import Settings
+from unshard.sources.settings import Settings, section
 from unshard.sources.spec import Activation, DecoderSpec, Llama3Rope
 
 # A class can add math that no key shows, so only those that we have read are accepted.
@@ -25,11 +25,19 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "squared_relu": "relu2",
 }
+_GENERATION_DEFAULTS = {
+    **{"max_length": 20, "top_k": 50, "use_cache": True},
+    **dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "diversity_penalty"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"), 1),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty"), 1),
+    "encoder_repetition_penalty": 1,
+}
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """Newer releases nest the layer settings. A function is kept as its bare name."""
-    values = (config.get("transformer") or {}) | config
+    values = section(config.get("transformer") or {}, "`transformer`") | config
     values.pop("transformer", None)
     for key in ("activation_func", "transformer_layer_spec"):
         if isinstance(values.get(key), dict):
@@ -83,11 +91,23 @@ def read_padding(settings: Settings) -> Padding:
     )
 
 
-def stop_ids(settings: Settings) -> tuple[int, ...]:
-    ids = settings.peek(
-        ("generation_config.config_dict.eos_token_id", "generation_config.eos_token_id")
-    )
-    return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+def generation_defaults(settings: Settings) -> dict[str, Any]:
+    """Those of the Transformers model that the run started from. The dump lists every field."""
+    saved = settings.peek(("generation_config.config_dict", "generation_config"))
+    return {
+        str(key): value
+        for key, value in (saved.items() if isinstance(saved, dict) else ())
+        if _is_json(value)
+        and value is not False
+        and value != _GENERATION_DEFAULTS.get(key)
+        and not re.search("assistant|lookbehind", str(key))
+    }
+
+
+def _is_json(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_json, value))
+    return isinstance(value, str | int | float)
 
 
 def _llama3(settings: Settings, classes: list[str]) -> Llama3Rope | None:

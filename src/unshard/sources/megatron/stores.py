@@ -11,8 +11,9 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.containers.tensor import Tensor
 from unshard.containers.torch_dist import TorchDist
-from unshard.errors import Refusal, damage, some
-from unshard.sources.steps import RANK_FOLDER
+from unshard.errors import Refusal, some
+from unshard.sources.save_names import RANK_FOLDER
+from unshard.sources.settings import section
 
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state_machine_state")
 
@@ -60,9 +61,10 @@ class Distributed:
         # From megatron-core 0.19 the common state is an item, no longer a file.
         item = self._index and self._index.saved_object("common_state/shard_0_1")
         self.has_common_item = bool(item)
-        self.common: dict[str, Any] = item[0] if item else {}
+        common = item[0] if item and isinstance(item, list) else item or {}
         if not item and (folder / "common.pt").exists():
-            self.common = torch_zip.load((folder / "common.pt").blob())
+            common = torch_zip.load((folder / "common.pt").blob())
+        self.common = section(common, f"The common state in {folder}")
 
     def shares(self) -> list[Share]:
         share = Share()
@@ -87,7 +89,7 @@ class RankFiles:
         self._saved = {rank: torch_zip.load(file.blob()) for rank, file in self._files.items()}
         for rank, saved in self._saved.items():
             if not isinstance(saved, dict):
-                raise damage(self._files[rank], "it holds no dictionary")
+                raise Refusal(f"{self._files[rank]} holds no dictionary, so it is no checkpoint.")
         self.first: dict[str, Any] = next(iter(self._saved.values()))
         for key in ("iteration", "global_step"):
             if len(steps := {str(saved.get(key)) for saved in self._saved.values()}) > 1:
@@ -103,7 +105,7 @@ class RankFiles:
             for virtual, state in enumerate(_state_dicts(self._saved[name])):
                 # Virtual stages go round the pipeline ranks.
                 share = Share(tensor_rank, virtual * sizes.pipeline + stage, expert_rank)
-                for key, value in state.items():
+                for key, value in section(state, f"The model in {self._files[name]}").items():
                     if isinstance(value, torch_zip.SavedTensor) and share.wants(key):
                         share.tensors[key] = value.open(f"{name}/{key}" if name else key)
                 shares.append(share)
@@ -134,8 +136,8 @@ def _coordinates(folder: str, sizes: Parallelism) -> tuple[int, int, int]:
     return tensor, pipeline, expert
 
 
-def _state_dicts(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _state_dicts(saved: Mapping[str, Any]) -> list[object]:
     if "model0" in saved:
-        count = sum(bool(re.fullmatch(r"model\d+", key)) for key in saved)
-        return [saved[f"model{index}"] for index in range(count)]
+        count = sum(bool(re.fullmatch(r"model\d+", str(key))) for key in saved)
+        return [saved.get(f"model{index}") for index in range(count)]
     return [saved.get("state_dict") or saved.get("model") or saved]

@@ -31,7 +31,7 @@ def from_msgpack(file: Place) -> tuple[dict[str, Tensor], int | None]:
 
 
 def from_ocdbt(state: Place) -> dict[str, Tensor]:
-    metadata = read_json(state / "_METADATA")
+    metadata = read_json((state / "_METADATA").unnoted())  # it lists the optimizer's state too
     if metadata.get("use_zarr3"):
         raise Refusal(f"{state} holds zarr version 3 arrays. Only version 2 converts.")
     with parsing(state / "_METADATA"):

@@ -3,8 +3,8 @@
 from unshard.containers.place import Place
 from unshard.errors import Causes
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
+from unshard.sources.save_names import is_save, step_number
 from unshard.sources.settings import Findings, Settings, Supplied
-from unshard.sources.steps import step_number
 from unshard.sources.t5x import arrays, network, spec, tensors
 from unshard.sources.t5x.gin import Gin
 
@@ -14,7 +14,7 @@ _FILE = "checkpoint"
 
 def is_step(folder: Place) -> bool:
     names = folder.names()
-    if any(step_number(name) is not None for name in names):
+    if any(is_save(name) for name in names):
         return False
     return (
         (folder / _FILE).is_file()

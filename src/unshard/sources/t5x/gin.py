@@ -157,7 +157,7 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
     """Lines without comments. Open brackets and a backslash carry one on to the next."""
     parts: list[str] = []
     depth, number, start = 0, 1, 1
-    for match in _TOKEN.finditer(text.replace("\r\n", "\n").replace("\r", "\n") + "\n"):
+    for match in _TOKEN.finditer(text + "\n"):
         token = match[0]
         number += token.count("\n")
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))

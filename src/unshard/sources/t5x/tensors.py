@@ -37,7 +37,7 @@ def name_tensors(arrays: dict[str, Tensor], settings: Settings, linear_first: bo
     activated, linear = ("wi_1", "wi_0") if linear_first else ("wi_0", "wi_1")
     roles = _IN_LAYER | {f"mlp.{activated}.kernel": "mlp.fc1", f"mlp.{linear}.kernel": "mlp.up"}
     scan_axis = _scan_axis(arrays, settings)
-    inventory = Inventory()
+    inventory = Inventory(stored=list(arrays.values()))
     for path, tensor in arrays.items():
         key = path.removeprefix("target.")
         match = _LAYER.fullmatch(key)

@@ -1,0 +1,59 @@
+"""Where a save stands in its run, and how far that run has got. The alias follows from these."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from unshard.containers.inputs import Inputs
+from unshard.containers.place import Place
+from unshard.errors import Refusal
+from unshard.sources import save_names, steps
+from unshard.sources.checkpoint import Checkpoint
+from unshard.sources.steps import Position, Step
+
+_DEEPEST_PART = 3  # as in iter_N/mp_rank_00/model_optim_rng.pt
+
+
+@dataclass(frozen=True)
+class Run:
+    address: str  # without credentials
+    latest: Position | None = None  # unknown for a save that lies alone
+    is_named: bool = False  # the user gave the run, and not just one of its saves
+
+
+@dataclass(frozen=True)
+class Standing:
+    run: Run
+    position: Position
+
+
+def standing(source: Place, checkpoint: Checkpoint) -> Standing:
+    loaded_from, step = checkpoint.place or source, checkpoint.step
+    save = _save_around(Place(loaded_from.store.without_cache(), loaded_from.path, Inputs()))
+    folder, finished = _run_folder(save), []
+    with suppress(Refusal, OSError):  # the alias can do without a run that cannot be read
+        finished = steps.finished_steps(folder)
+    listed = next((step for step in finished if step.place == save), None)
+    position = listed.position if listed else Position() if step is None else Position(step)
+    latest = finished[-1].position if finished and (listed or step is not None) else None
+    return Standing(Run(str(folder), latest, not source.path.startswith(save.path)), position)
+
+
+def named_run(finished: list[Step]) -> Run:
+    return Run(str(_run_folder(finished[-1].place)), finished[-1].position, is_named=True)
+
+
+def _save_around(place: Place) -> Place:
+    if place.name.endswith((".nemo", ".ckpt")):
+        return place
+    outer = place
+    for _ in range(_DEEPEST_PART):
+        if save_names.is_save(outer.name):
+            return outer
+        outer = outer.parent
+    return place
+
+
+def _run_folder(save: Place) -> Place:
+    folder = steps.folder_of(save)
+    is_in_launch = folder.name == "checkpoints" and save_names.LAUNCH.fullmatch(folder.parent.name)
+    return folder.parent.parent if is_in_launch else folder
