@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import unshard
 from tests.support import sources
 from tests.support.cases import case
-from unshard.containers.blob import Blob
 from unshard.sources.checkpoint import TokenizerSource
-from unshard.tokenizer.export import AWKWARD_TEXTS, SourceTokenizer
+from unshard.tokenizer.export import SourceTokenizer
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
+from unshard.tokenizer.vocabulary import AWKWARD_TEXTS
 
 VARIANTS = {
     "plain": {},
@@ -54,12 +54,13 @@ def trained(model_type, variant, **more):
 
 def source_tokenizer(model, **source):
     return SourceTokenizer(
-        SentencePieceFile(Blob.of("test", model)), TokenizerSource(kind="sentencepiece", **source)
+        SentencePieceFile("test", model), TokenizerSource(kind="sentencepiece", **source)
     )
 
 
 def exported(tokenizer, folder):
-    tokenizer.write(folder)
+    for name, data in tokenizer.files().items():
+        (folder / name).write_bytes(data)
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 

@@ -13,7 +13,7 @@ import unshard
 from tests.support import sources
 from tests.support.cases import CONVERTIBLE, TOLERANCE, case, load_model
 from tests.support.commands import run
-from unshard.tokenizer.export import AWKWARD_TEXTS
+from unshard.tokenizer.vocabulary import AWKWARD_TEXTS
 
 OVERLAY = Path(__file__).parents[1] / ".venv-4.57"
 PROGRAM = """

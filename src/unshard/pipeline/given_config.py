@@ -3,6 +3,7 @@
 from typing import Any
 
 from unshard.containers.documents import read_typed_json
+from unshard.containers.inputs import Inputs
 from unshard.containers.place import open_place
 from unshard.errors import Causes, Refusal
 from unshard.pipeline.options import Options
@@ -22,10 +23,10 @@ _ALIASES = {
 _NOT_THE_FUNCTION = ("use_cache", "is_encoder_decoder", "dropout_rate", "torch_dtype")
 
 
-def read(options: Options) -> dict[str, Any]:
+def read(options: Options, inputs: Inputs) -> dict[str, Any]:
     if not options.given_config:
         return {}
-    place = open_place(options.given_config)
+    place = open_place(options.given_config, inputs)
     file = place / "config.json" if place.is_dir() else place
     if not file.exists():
         raise Refusal(f"The config {file} does not exist.")

@@ -1,16 +1,14 @@
 """Config synthesis: what a checkpoint will become. Nothing here reads weights or writes."""
 
-import hashlib
-import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unshard.containers.storage import Storage
+from unshard.containers.inputs import Inputs
 from unshard.errors import Causes, Refusal
 from unshard.families.choice import choose
 from unshard.pipeline import given_config, tokens
 from unshard.pipeline.options import Options, parse_size
+from unshard.pipeline.record import json_bytes
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.spec import Cited
 from unshard.tokenizer.export import SourceTokenizer
@@ -33,42 +31,36 @@ class Target:
     def architecture(self) -> str:
         return str(self.config["architectures"][0])
 
-    def digest(self, identify: Callable[[Storage], object]) -> str:
-        """Covers all that bears on the output's bytes, with `identify` naming the source's."""
-        tokenizer = self.tokenizer.digest() if self.tokenizer and self.exports_tokenizer else None
-        digest = hashlib.sha256(
-            json.dumps([self.config, self.generation_config, tokenizer]).encode()
-        )
-        for shard in self.plan.shards:
-            digest.update(shard.header)
-            for _, output in shard.outputs:
-                chunks = [
-                    (
-                        chunk.origin,
-                        chunk.shape,
-                        chunk.offset,
-                        chunk.strides,
-                        identify(chunk.storage),
-                    )
-                    for chunk in output.tensor.chunks
-                ]
-                fold = float(output.rule.scale), float(output.rule.shift)
-                digest.update(json.dumps([output.tensor.dtype, fold, chunks]).encode())
-        return digest.hexdigest()
+    def small_files(self) -> dict[str, bytes]:
+        """All that Transformers reads, but for the weights."""
+        documents = {"config.json": self.config, "generation_config.json": self.generation_config}
+        if len(shards := self.plan.shards) > 1:
+            documents["model.safetensors.index.json"] = {
+                "metadata": {"total_size": sum(output.nbytes for output in self.plan.outputs)},
+                "weight_map": {
+                    o.rule.target: shard.file for shard in shards for _, o in shard.outputs
+                },
+            }
+        files = {
+            name: json_bytes(values) for name, values in documents.items() if values is not None
+        }
+        return files | (self.tokenizer.files() if self.tokenizer and self.exports_tokenizer else {})
 
 
-def synthesize(checkpoint: Checkpoint, options: Options, needs_tokenizer: bool = True) -> Target:
+def synthesize(
+    checkpoint: Checkpoint, options: Options, inputs: Inputs, needs_tokenizer: bool
+) -> Target:
     spec, inventory = checkpoint.spec, checkpoint.inventory
     if not (embedding := inventory.parameters.get("embedding")) or len(embedding[0].shape) != 2:
         raise Refusal("The checkpoint has no word embedding, so it is not a whole language model.")
-    given = given_config.read(options)
+    given = given_config.read(options, inputs)
     notes = list(checkpoint.notes)
     causes = Causes()
     tokenizer = family = None
     rows, rows_origin = checkpoint.embedding_rows, ""
     with causes.gather():
         required = needs_tokenizer and not (options.no_tokenizer or options.tokenizer_optional)
-        tokenizer = tokens.open_tokenizer(checkpoint.tokenizer, options, required)
+        tokenizer = tokens.open_tokenizer(checkpoint.tokenizer, options, inputs, required)
         is_users = bool(options.tokenizer) or not checkpoint.tokenizer.packed
         rows, rows_origin = tokens.rows_to_keep(checkpoint, tokenizer, is_users, notes)
     with causes.gather():
@@ -110,15 +102,13 @@ def synthesize(checkpoint: Checkpoint, options: Options, needs_tokenizer: bool =
     }
     notes += given_config.compare(given, options, config)
 
-    generation = special | {
-        "eos_token_id": ids.stops if len(ids.stops) > 1 else next(iter(ids.stops), None)
-    }
+    if exported:
+        notes += exported.vocabulary.carried.notes
+    generation = tokens.generation_config(checkpoint.tokenizer, tokenizer, ids)
     return Target(
         config=config,
         origins=origins,
-        generation_config=None
-        if options.encoder_only
-        else {k: v for k, v in generation.items() if v is not None},
+        generation_config=None if options.encoder_only else generation,
         plan=plan,
         tokenizer=tokenizer,
         exports_tokenizer=tokenizer is not None and not options.no_tokenizer,

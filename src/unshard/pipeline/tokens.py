@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from unshard.containers.inputs import Inputs
 from unshard.errors import Refusal
 from unshard.pipeline.options import Options
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource
@@ -24,13 +25,13 @@ class SpecialIds:
 
 
 def open_tokenizer(
-    source: TokenizerSource, options: Options, required: bool
+    source: TokenizerSource, options: Options, inputs: Inputs, required: bool
 ) -> SourceTokenizer | None:
     """Also with --no-tokenizer, since a packed vocabulary tells the padding and the special ids."""
     try:
-        vocabulary = files.open_vocabulary(source, options.tokenizer)
+        vocabulary = files.open_vocabulary(source, options.tokenizer, inputs)
         if vocabulary is None and options.fallback_tokenizer and not options.no_tokenizer:
-            vocabulary = files.open_vocabulary(source, options.fallback_tokenizer)
+            vocabulary = files.open_vocabulary(source, options.fallback_tokenizer, inputs)
         if vocabulary is None and required:
             raise files.missing(source)
         return SourceTokenizer(vocabulary, source) if vocabulary else None
@@ -45,14 +46,12 @@ def special_ids(
 ) -> SpecialIds:
     roles = ("bos", "eos", "pad")
     ids: dict[str, Any] = dict(source.default_ids)
-    stops, origin = (
-        list(source.stop_ids),
-        "the framework's default" if ids else "unknown without a tokenizer",
-    )
+    stops = _stops(source.generation)
+    origin = "the framework's default" if ids else "unknown without a tokenizer"
     if tokenizer:
         vocabulary, origin = tokenizer.vocabulary, "the tokenizer"
         ids = {role: vocabulary.role_id(role) for role in roles}
-        stops += vocabulary.stop_ids
+        stops += _stops(vocabulary.carried.generation) + vocabulary.stop_ids
     elif not ids and given:
         ids, origin = (
             {role: given.get(f"{role}_token_id") for role in roles},
@@ -64,6 +63,33 @@ def special_ids(
     return SpecialIds(
         ids.get("bos"), ids.get("eos"), ids.get("pad"), start, list(dict.fromkeys(stops)), origin
     )
+
+
+def generation_config(
+    source: TokenizerSource, tokenizer: SourceTokenizer | None, ids: SpecialIds
+) -> dict[str, Any]:
+    """The special ids, and whatever defaults came with the checkpoint or the tokenizer."""
+    given = source.generation | (tokenizer.vocabulary.carried.generation if tokenizer else {})
+    own = {
+        "bos_token_id": ids.bos,
+        "eos_token_id": ids.stops if len(ids.stops) > 1 else next(iter(ids.stops), None),
+        "pad_token_id": ids.pad,
+        "decoder_start_token_id": ids.decoder_start,
+    }
+    config = {key: value for key, value in own.items() if value is not None}
+    return config | {
+        key: value
+        for key, value in sorted(given.items())
+        if key not in (*config, "transformers_version") and not key.startswith("_")
+    }
+
+
+def _stops(generation: dict[str, Any]) -> list[int]:
+    ids = generation.get("eos_token_id")
+    stops = [i for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
+    if not all(type(stop) is int for stop in stops):
+        raise Refusal(f"eos_token_id in the generation config is {ids!r}. It has to hold ids.")
+    return stops
 
 
 def rows_to_keep(

@@ -1,9 +1,11 @@
 """The pyfunc of a registered model. It ships with the model, and runs without unshard."""
 
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 NEW_TOKENS = 256
+ROLES = ("bos", "eos", "pad", "decoder_start")
 
 
 class TextModel:
@@ -19,6 +21,12 @@ class TextModel:
         # "auto" would round the tensors that were stored wider to keep them exact.
         dtype = torch.float32 if self._device == "cpu" and _fits_in_float32(folder) else "auto"
         self.model = model_class.from_pretrained(folder, dtype=dtype).to(self._device).eval()
+        # Answers are greedy, whatever sampling defaults and penalties the folder has.
+        self._greedy = copy(self.model)
+        if self.model.can_generate():
+            given = self.model.generation_config.to_dict()
+            ids = {f"{role}_token_id": given[f"{role}_token_id"] for role in ROLES}
+            self._greedy.generation_config = transformers.GenerationConfig(**ids)
         has_tokenizer = Path(folder, "tokenizer.json").exists()
         self.tokenizer: Any = has_tokenizer and transformers.AutoTokenizer.from_pretrained(folder)
 
@@ -52,7 +60,7 @@ class TextModel:
             limit = min(limit, config.max_position_embeddings - len(ids))
             if limit < 1:
                 raise ValueError(f"A text of {len(ids)} tokens fills this model's whole context.")
-        output = self.model.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
+        output = self._greedy.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
         written = output[1:] if config.is_encoder_decoder else output[len(ids) :]
         return self.tokenizer.decode(written, skip_special_tokens=True)
 

@@ -1,33 +1,18 @@
 """The source's tokenizer: its special ids, the files that restate it, and the check on those."""
 
-import hashlib
 import json
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import TokenizerSource
 from unshard.tokenizer import additions
-from unshard.tokenizer.transformers_folder import CONFIG, surround
-from unshard.tokenizer.vocabulary import Vocabulary
+from unshard.tokenizer.carried import CONFIG, TEMPLATE
+from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
 
-AWKWARD_TEXTS = (
-    "The quick brown fox jumps over the lazy dog.",
-    "word",
-    "",
-    " leading space",
-    "   three leading, two trailing  ",
-    "two  spaces   and three",
-    "line one\nline two\n\n\ttabbed",
-    "Crème brûlée på ett café, naïve señor Straße",
-    "ﬁrst ２０２７ ½ №5 no\u00a0break",
-    "日本語のテキスト, привет, 안녕, مرحبا",
-    "emoji 🙂 and ☃, twice ☃☃",
-    "12345 + 3.14 = x_1; don't (really) stop!",
-    "def f(x):\n    return {'a': x}  # note",
-)
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "added_tokens.json")  # for llama.cpp
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -47,10 +32,6 @@ class SourceTokenizer:
             if role not in vocabulary.roles:
                 raise Refusal(f"The model needs a {role} token, and the tokenizer has none.")
 
-    @property
-    def chat_template(self) -> object:
-        return self._source.chat_template or self.vocabulary.chat_template
-
     def is_qwens(self) -> bool:
         """Whether Qwen2Tokenizer, which keeps only tokens and merges, gives the same ids."""
         if not self.vocabulary.has_own_rule:
@@ -63,15 +44,6 @@ class SourceTokenizer:
             and steps[0]["pattern"] == {"Regex": _QWEN_WORDS}
             and not (steps[1]["add_prefix_space"] or saved["model"].get("ignore_merges"))
         )
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for data in self.vocabulary.files:
-            digest.update(data)
-        source, vocabulary = self._source, self.vocabulary
-        rules = [source.adds_bos, source.sentinels, source.sentinels_reversed, self.chat_template]
-        digest.update(json.dumps([*rules, vocabulary.roles, vocabulary.appended]).encode())
-        return digest.hexdigest()
 
     @cached_property
     def samples(self) -> list[tuple[str, list[int]]]:
@@ -96,28 +68,46 @@ class SourceTokenizer:
             [eos] if self._appends_eos and eos is not None else [],
         )
 
-    def write(self, folder: Path) -> None:
+    def files(self) -> dict[str, bytes]:
         vocabulary = self.vocabulary
         tokenizer = vocabulary.build()
         if not vocabulary.has_own_rule:
-            tokenizer.post_processor = surround(
-                vocabulary, self._source.adds_bos, self._appends_eos
-            )
+            tokenizer.post_processor = vocabulary.surround(self._source.adds_bos, self._appends_eos)
         self._check(tokenizer)
-        tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         # The generic class takes tokenizer.json as it is, in Transformers 4 and 5 alike.
-        config = {
+        config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": INPUT_NAMES,
             "clean_up_tokenization_spaces": False,
             **dict.fromkeys(("bos_token", "pad_token", "unk_token")),  # or a class may add its own
             **{f"{role}_token": token for role, token in sorted(vocabulary.roles.items())},
+            **vocabulary.carried.options,
         }
-        if isinstance(self.chat_template, str):
-            (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
-        elif self.chat_template:  # several, by name
-            config["chat_template"] = self.chat_template
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        if getattr(tokenizer.pre_tokenizer, "add_prefix_space", False):
+            config["add_prefix_space"] = True  # or version 4 would switch it off
+
+        texts = {"tokenizer.json": tokenizer.to_str()}
+        templates = dict(vocabulary.carried.chat_templates)
+        if self._source.chat_template:
+            templates["default"] = self._source.chat_template
+        if templates.keys() == {"default"}:
+            texts[TEMPLATE] = str(templates["default"])
+        elif templates:
+            config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+        texts[CONFIG] = json.dumps(config, indent=2) + "\n"
+        files = {name: text.encode(errors="replace") for name, text in texts.items()}
+        return files | self._sentencepiece_files(tokenizer)
+
+    def _sentencepiece_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
+        """The source's own file, and the tokens that come after it."""
+        if not self.vocabulary.sentencepiece:
+            return {}
+        data, size = self.vocabulary.sentencepiece
+        of_decoder, of_t5, of_additions = SENTENCEPIECE_FILES
+        added = sorted(tokenizer.get_added_tokens_decoder().items())
+        later = {token.content: index for index, token in added if index >= size}
+        files = {of_t5 if self._appends_eos else of_decoder: data}
+        return files | ({of_additions: json.dumps(later, indent=2).encode()} if later else {})
 
     def _check(self, tokenizer: Tokenizer) -> None:
         before, after = self.surrounding()

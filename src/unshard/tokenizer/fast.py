@@ -9,10 +9,10 @@ from unshard.tokenizer.vocabulary import Vocabulary
 
 
 class FastVocabulary(Vocabulary):
-    def __init__(self, tokenizer: Tokenizer, roles: dict[str, str], *files: bytes) -> None:
-        super().__init__(*files)
+    def __init__(self, tokenizer: Tokenizer, roles: dict[str, str]) -> None:
+        super().__init__()
         self._tokenizer = tokenizer
-        self._size = max(tokenizer.get_vocab().values()) + 1
+        self._size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.roles = {role: token for role, token in roles.items() if self.id_of(token) is not None}
         for token in self.roles.values():
             self._make_special(token)
@@ -71,11 +71,11 @@ def gpt2(vocabulary: Place, merges: Place) -> FastVocabulary:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     roles = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
-    return FastVocabulary(tokenizer, roles, tokenizer.to_str().encode())
+    return FastVocabulary(tokenizer, roles)
 
 
 def wordpiece(vocabulary: Place, lowercase: bool) -> FastVocabulary:
-    lines = read_text(vocabulary).replace("\r\n", "\n").rstrip("\n").split("\n")
+    lines = read_text(vocabulary).rstrip("\n").split("\n")
     ids = {token: index for index, token in enumerate(lines)}
     if "[UNK]" not in ids:
         raise Refusal(f"{vocabulary} is not a WordPiece vocabulary: it has no [UNK].")
@@ -84,4 +84,4 @@ def wordpiece(vocabulary: Place, lowercase: bool) -> FastVocabulary:
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     roles = {role: f"[{role.upper()}]" for role in ("unk", "pad", "cls", "sep", "mask")}
-    return FastVocabulary(tokenizer, roles, tokenizer.to_str().encode())
+    return FastVocabulary(tokenizer, roles)

@@ -2,25 +2,29 @@
 
 import re
 
+from unshard.containers.documents import read_bytes
+from unshard.containers.inputs import Inputs
 from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal, some
-from unshard.privacy import without_credentials
+from unshard.privacy import telemetry_off
 from unshard.sources.checkpoint import TokenizerSource
-from unshard.tokenizer import fast, transformers_folder
+from unshard.tokenizer import carried, fast, transformers_folder
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
 from unshard.tokenizer.vocabulary import Vocabulary
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.model)(?<!\.json)(?<!\.txt)")
 
 
-def open_vocabulary(source: TokenizerSource, given: str | None) -> Vocabulary | None:
+def open_vocabulary(
+    source: TokenizerSource, given: str | None, inputs: Inputs
+) -> Vocabulary | None:
     if given:
-        return _open(_locate(given), source)
+        return _open(_locate(given, inputs), source, is_packed=False)
     if source.kind == "bytes":
         return fast.ByteVocabulary()
     if source.kind == "gpt2" and source.packed:
         return fast.gpt2(*source.packed)
-    return _open(source.packed[0], source) if source.packed else None
+    return _open(source.packed[0], source, is_packed=True) if source.packed else None
 
 
 def missing(source: TokenizerSource) -> Refusal:
@@ -28,22 +32,25 @@ def missing(source: TokenizerSource) -> Refusal:
     if source.obstacle:
         why = f"cannot be read from the checkpoint: {source.obstacle}"
     elif source.named:
-        why += f"; the config calls it {without_credentials(source.named)!r}"
+        why += f"; the config calls it {source.named!r}"
     return Refusal(f"The tokenizer {why}. Pass --tokenizer PATH_OR_HUB_NAME, or --no-tokenizer.")
 
 
-def _locate(given: str) -> Place:
-    place = open_place(given)
+def _locate(given: str, inputs: Inputs) -> Place:
+    place = open_place(given, inputs)
     if place.exists():
         return place
     owner, slash, _ = given.partition("/")
     if not _HUB_NAME.fullmatch(given) or (slash and open_place(owner).exists()):
         raise Refusal(f"The tokenizer {given} does not exist.")
-    import huggingface_hub
-
+    names = [*transformers_folder.FILES, f"{carried.MORE_TEMPLATES}/*.jinja"]
     try:
-        names = list(transformers_folder.FILES)
-        return open_place(huggingface_hub.snapshot_download(given, allow_patterns=names))
+        with telemetry_off():
+            import huggingface_hub
+
+            return open_place(
+                huggingface_hub.snapshot_download(given, allow_patterns=names), inputs
+            )
     except (OSError, ValueError) as error:
         raise Refusal(
             f"The tokenizer {given} is not a path here, and the Hugging Face hub did not give it "
@@ -51,19 +58,19 @@ def _locate(given: str) -> Place:
         ) from None
 
 
-def _open(place: Place, source: TokenizerSource) -> Vocabulary:
+def _open(place: Place, source: TokenizerSource, is_packed: bool) -> Vocabulary:
     if place.is_dir():
-        return _open_folder(place, source)
+        return _open_folder(place, source, is_packed)
     if place.name.endswith("tokenizer.json"):
         return transformers_folder.read(place.parent, place.name)
     if place.name.endswith((".json", "merges.txt")):
-        return _open_folder(place.parent, source)
+        return _open_folder(place.parent, source, is_packed)
     if place.name.endswith(".txt") or source.kind == "wordpiece":
         return fast.wordpiece(place, source.lowercase)
-    return SentencePieceFile(place.blob())
+    return SentencePieceFile(str(place), read_bytes(place))
 
 
-def _open_folder(folder: Place, source: TokenizerSource) -> Vocabulary:
+def _open_folder(folder: Place, source: TokenizerSource, is_packed: bool) -> Vocabulary:
     names = folder.names()
 
     def only(*endings: str) -> Place | None:
@@ -74,13 +81,22 @@ def _open_folder(folder: Place, source: TokenizerSource) -> Vocabulary:
 
     # A Megatron run that read the sentencepiece file never saw what Transformers adds to it.
     wants_model = source.kind == "sentencepiece" and source.additions != "seqio"
-    is_transformers = "tokenizer.json" in names or transformers_folder.CONFIG in names
+    is_transformers = "tokenizer.json" in names or carried.CONFIG in names
     if (wants_model or not is_transformers) and (model := only(".model")):
-        return SentencePieceFile(model.blob())
+        vocabulary: Vocabulary = SentencePieceFile(str(model), read_bytes(model))
+    elif is_transformers:
+        return transformers_folder.read(folder, is_packed=is_packed)
+    elif (tokens := only("vocab.json")) and (merges := only("merges.txt")):
+        vocabulary = fast.gpt2(tokens, merges)
+    elif tokens := only("vocab.txt"):
+        vocabulary = fast.wordpiece(tokens, source.lowercase)
+    else:
+        raise Refusal(f"{folder} holds no tokenizer files.")
+    vocabulary.carried = carried.read(folder)
     if is_transformers:
-        return transformers_folder.read(folder)
-    if (vocabulary := only("vocab.json")) and (merges := only("merges.txt")):
-        return fast.gpt2(vocabulary, merges)
-    if vocabulary := only("vocab.txt"):
-        return fast.wordpiece(vocabulary, source.lowercase)
-    raise Refusal(f"{folder} holds no tokenizer files.")
+        vocabulary.carried.options.pop("split_special_tokens", None)
+        vocabulary.carried.notes.append(
+            "The run read a sentencepiece file, so the ids and special tokens are that file's, "
+            "and not those of the Transformers tokenizer beside it."
+        )
+    return vocabulary

@@ -7,29 +7,28 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import Tokenizer
 
-from unshard.containers.blob import Blob
 from unshard.errors import Refusal
 from unshard.tokenizer import sentencepiece_export
 from unshard.tokenizer.vocabulary import Vocabulary
 
 
 class SentencePieceFile(Vocabulary):
-    def __init__(self, blob: Blob) -> None:
-        data = blob.read()
-        super().__init__(data)
+    def __init__(self, name: str, data: bytes) -> None:
+        super().__init__()
         try:
             self._processor = SentencePieceProcessor(model_proto=data)
             self._proto = ModelProto.FromString(data)
         except Exception:
-            raise Refusal(f"{blob.name} is damaged, or is not a sentencepiece model.") from None
+            raise Refusal(f"{name} is damaged, or is not a sentencepiece model.") from None
         trainer = self._proto.trainer_spec
         if trainer.model_type not in (TrainerSpec.UNIGRAM, TrainerSpec.BPE):
-            raise Refusal(f"{blob.name} is neither a unigram nor a BPE model.")
+            raise Refusal(f"{name} is neither a unigram nor a BPE model.")
         if trainer.treat_whitespace_as_suffix:
-            raise Refusal(f"{blob.name} marks the ends of words, which is not supported.")
+            raise Refusal(f"{name} marks the ends of words, which is not supported.")
         for role in ("bos", "eos", "pad", "unk"):
             if (index := getattr(self._processor, f"{role}_id")()) >= 0:
                 self.roles[role] = self._processor.id_to_piece(index)
+        self.sentencepiece = data, len(self._processor)
         self._new_ids: dict[str, int] = {}
         self._respelled: dict[str, int] = {}
 

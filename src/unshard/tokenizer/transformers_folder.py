@@ -1,139 +1,148 @@
 """A tokenizer as Transformers saved it."""
 
+import codecs
 import json
-import tempfile
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import Tokenizer
 
-from unshard.containers.documents import read_json, read_text
+from unshard.containers.documents import note_values, read_bytes
 from unshard.containers.place import Place
 from unshard.errors import Refusal, parsing
+from unshard.tokenizer import auto_tokenizer, carried
+from unshard.tokenizer.carried import CONFIG
 from unshard.tokenizer.fast import ByteVocabulary, FastVocabulary
-from unshard.tokenizer.vocabulary import Vocabulary
+from unshard.tokenizer.sentencepiece_file import SentencePieceFile
+from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
 
-CONFIG = "tokenizer_config.json"
 MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
-_SLOW_FILES = (*MODEL_FILES, "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json")
+_SLOW_FILES = (*MODEL_FILES, "vocab.json", "merges.txt", "vocab.txt")
+_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+VOCABULARY_FILES = ("tokenizer.json", *_SLOW_FILES)
 FILES = (
-    *("tokenizer.json", CONFIG, "special_tokens_map.json", "generation_config.json"),
-    *("chat_template.jinja", *_SLOW_FILES),
+    *("config.json", CONFIG, carried.GENERATION, carried.TEMPLATE),
+    *(*VOCABULARY_FILES, *_TOKEN_LISTS),
 )
 _ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NO_LIMIT = 10**20  # Transformers' model_max_length is far above this where there is none
 
 
-def read(folder: Place, tokenizer_file: str = "tokenizer.json") -> Vocabulary:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
+def read(folder: Place, file: str | None = None, is_packed: bool = False) -> Vocabulary:
+    """As AutoTokenizer loads it.
 
-    config = optional(CONFIG)
+    Version 5's classes rebuild the rules that split text, where version 4 took tokenizer.json's.
+    Those hold if that `file` is named, or if the training run itself saved it with version 4.
+    """
+    config, passed_on = carried.optional_json(folder / CONFIG), carried.read(folder)
     if config.get("tokenizer_class") == "ByT5Tokenizer":
-        return ByteVocabulary()
-    with parsing(folder):
-        # Transformers reads the older map only where the config does not list the added tokens.
-        older = optional("special_tokens_map.json")
-        named = older | config if "added_tokens_decoder" in config else config | older
-        roles = {r: _text(named[f"{r}_token"]) for r in _ROLES if named.get(f"{r}_token")}
-        if (folder / tokenizer_file).exists():
-            data = read_text_of(folder / tokenizer_file)
-        else:
-            data, defaults = _convert_slow_files(folder, config)
-            roles = defaults | roles
-        tokenizer = Tokenizer.from_str(data)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        _add_listed_tokens(folder, tokenizer, config)
-        vocabulary = FastVocabulary(
-            tokenizer, roles, data.encode(), json.dumps(_rule(config)).encode()
-        )
-        _apply_rule(tokenizer, vocabulary, config)
-        stops = optional("generation_config.json").get("eos_token_id")
-        vocabulary.stop_ids = [
-            i for i in (stops if isinstance(stops, list) else [stops]) if i is not None
-        ]
-    template = folder / "chat_template.jinja"
-    vocabulary.chat_template = (
-        read_text(template) if template.exists() else config.get("chat_template")
-    )
+        byte_vocabulary = ByteVocabulary()
+        byte_vocabulary.carried = passed_on
+        return byte_vocabulary
+    files = _files_to_load(folder, config, file or "tokenizer.json")
+    saved = None
+    if "tokenizer.json" in files:
+        with parsing(folder / (file or "tokenizer.json")):
+            saved = Tokenizer.from_buffer(files["tokenizer.json"])
+    answer = auto_tokenizer.ask(folder, files)
+    loaded = Tokenizer.from_str(answer["tokenizer"])
+    tokenizer = saved if saved and (file or (is_packed and "backend" not in config)) else loaded
+    for one in filter(None, (saved, loaded)):
+        one.no_padding()
+        one.no_truncation()
+    notes = [*passed_on.notes, *_notes(answer, saved, loaded, tokenizer is saved)]
+    _add_listed_tokens(folder, tokenizer, loaded, config)
+    tokenizer.encode_special_tokens = bool(answer["options"]["split_special_tokens"])
+
+    named = dict(answer["named_tokens"])
+    roles = {role: named.pop(f"{role}_token") for role in _ROLES if f"{role}_token" in named}
+    vocabulary = FastVocabulary(tokenizer, roles)
+    if tokenizer is saved:
+        _apply_version_4_rule(vocabulary, config)
+    options = passed_on.options | answer["options"]
+    if not isinstance(length := options["model_max_length"], int | float) or length > _NO_LIMIT:
+        del options["model_max_length"]
+    # Both versions read these spellings. Version 4 crashes on version 5's.
+    tokens = {"extra_special_tokens": named, "additional_special_tokens": answer["extra_tokens"]}
+    options |= {key: value for key, value in tokens.items() if value}
+    notes += _keep_sentencepiece(folder, vocabulary)
+    vocabulary.carried = replace(passed_on, options=options, notes=notes)
     vocabulary.has_own_rule = True
     return vocabulary
 
 
-def read_text_of(file: Place) -> str:
-    """A tokenizer.json can be larger than any config."""
-    return file.blob().read().decode("utf-8-sig")
-
-
-def _text(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def _add_listed_tokens(folder: Place, tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    listed = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
-    for index, token in sorted(listed.items()):
-        if tokenizer.token_to_id(token["content"]) is None:
-            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-            tokenizer.add_tokens([AddedToken(token["content"], **flags)])
-        if tokenizer.token_to_id(token["content"]) != index:
-            raise Refusal(f"The files in {folder} disagree on the id of {token['content']!r}.")
-
-
-def _rule(config: dict[str, Any]) -> dict[str, bool]:
-    """These classes let their config overrule what tokenizer.json puts around a text."""
-    if not str(config.get("tokenizer_class")).startswith(
-        ("Llama", "CodeLlama", "Gemma", "GPTNeoX")
-    ):
-        return {}
-    return {
-        role: config[f"add_{role}_token"]
-        for role in ("bos", "eos")
-        if f"add_{role}_token" in config
+def _files_to_load(folder: Place, config: dict[str, Any], file: str) -> dict[str, bytes]:
+    """Transformers gets copies, without the keys that would send it to other files or to code."""
+    places = {"tokenizer.json": folder / file}
+    if not (folder / file).is_file():
+        places = {name: folder / name for name in _SLOW_FILES if (folder / name).is_file()}
+    if not places:
+        raise Refusal(f"{folder} has a {CONFIG}, but no vocabulary.")
+    model_config = (folder / "config.json").unnoted()
+    (folder / "config.json").find()  # of its values, only those that choose the class count
+    choice = {
+        key: value
+        for key, value in carried.optional_json(model_config).items()
+        if key in ("model_type", "tokenizer_class") and value
+    }
+    default = {} if note_values(folder, choice) else {"tokenizer_class": "TokenizersBackend"}
+    documents = {name: carried.optional_json(folder / name) for name in _TOKEN_LISTS}
+    documents |= {CONFIG: default | carried.inert(config), "config.json": choice}
+    files = {
+        name: read_bytes(place).removeprefix(codecs.BOM_UTF8) for name, place in places.items()
+    }
+    return files | {
+        name: json.dumps(values).encode() for name, values in documents.items() if values
     }
 
 
-def _apply_rule(tokenizer: Tokenizer, vocabulary: Vocabulary, config: dict[str, Any]) -> None:
-    if rule := _rule(config):
-        tokenizer.post_processor = surround(
-            vocabulary, rule.get("bos", True), rule.get("eos", False)
+def _notes(
+    answer: auto_tokenizer.Answer, saved: Tokenizer | None, loaded: Tokenizer, follows_file: bool
+) -> list[str]:
+    notes = []
+    if others := sorted(set(answer["input_names"]) - set(INPUT_NAMES)):
+        notes.append(f"The tokenizer no longer returns {', '.join(others)}: the model takes none.")
+    texts = (t for t in AWKWARD_TEXTS if saved and saved.encode(t).ids != loaded.encode(t).ids)
+    if (text := next(texts, None)) is not None:
+        choice = "AutoTokenizer was followed. To follow the file, name it with --tokenizer."
+        notes.append(
+            f"The given tokenizer.json and Transformers 5's AutoTokenizer split {text!r} "
+            f"differently. {'The file was followed.' if follows_file else choice}"
+        )
+    return notes
+
+
+def _add_listed_tokens(
+    folder: Place, tokenizer: Tokenizer, loaded: Tokenizer, config: dict[str, Any]
+) -> None:
+    present = tokenizer.get_added_tokens_decoder()
+    added = sorted(loaded.get_added_tokens_decoder().items())
+    tokenizer.add_tokens([token for index, token in added if index not in present])
+    # Transformers would give such a token another id without a word.
+    for index, token in config.get("added_tokens_decoder", {}).items():
+        if tokenizer.token_to_id(token.get("content", "")) != int(index):
+            raise Refusal(f"The files in {folder} disagree on the id of {token.get('content')!r}.")
+
+
+def _apply_version_4_rule(vocabulary: FastVocabulary, config: dict[str, Any]) -> None:
+    """These classes let their config overrule what tokenizer.json puts around a text."""
+    has_rule = str(config.get("tokenizer_class")).startswith(
+        ("Llama", "CodeLlama", "Gemma", "GPTNeoX")
+    )
+    if has_rule and {"add_bos_token", "add_eos_token"} & config.keys():
+        vocabulary.build().post_processor = vocabulary.surround(
+            config.get("add_bos_token", True), config.get("add_eos_token", False)
         )
 
 
-def surround(vocabulary: Vocabulary, bos: bool, eos: bool) -> processors.PostProcessor:
-    """Puts bos before and eos after each text, where asked for and where they exist."""
-    used = [role for role, on in (("bos", bos), ("eos", eos)) if on and role in vocabulary.roles]
-
-    def template(text: str) -> list[str]:
-        return [part for part in ("bos", text, "eos") if part == text or part in used]
-
-    return processors.TemplateProcessing(
-        single=template("$A"),
-        pair=template("$A") + template("$B"),
-        special_tokens=[
-            {"id": role, "ids": [vocabulary.role_id(role)], "tokens": [vocabulary.roles[role]]}
-            for role in used
-        ],
-    )
-
-
-def _convert_slow_files(folder: Place, config: dict[str, Any]) -> tuple[str, dict[str, str]]:
-    """Only the tokenizer's class knows how to split text, so Transformers has to be asked."""
-    from transformers import AutoTokenizer
-
-    # It gets a copy, without the keys that would send it to other files or to code.
-    inert = {
-        k: v for k, v in config.items() if not k.endswith(("_file", "_files", "_path", "auto_map"))
-    }
-    with tempfile.TemporaryDirectory() as copy:
-        Path(copy, CONFIG).write_text(json.dumps(inert))
-        present = [name for name in _SLOW_FILES if (folder / name).is_file()]
-        if not set(present) - {"added_tokens.json"}:
-            raise Refusal(f"{folder} has a {CONFIG}, but no vocabulary.")
-        for name in present:
-            Path(copy, name).write_bytes((folder / name).blob().read())
-        loaded = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
-    roles = {role: getattr(loaded, f"{role}_token") for role in _ROLES}
-    return loaded.backend_tokenizer.to_str(), {
-        role: token for role, token in roles.items() if token
-    }
+def _keep_sentencepiece(folder: Place, vocabulary: Vocabulary) -> list[str]:
+    file = next(filter(Place.is_file, (folder / name for name in MODEL_FILES)), None)
+    if file is None:
+        return []
+    with suppress(Refusal):
+        model = SentencePieceFile(str(file), read_bytes(file))
+        if model.encode(AWKWARD_TEXTS[0]) == vocabulary.encode(AWKWARD_TEXTS[0]):
+            vocabulary.sentencepiece = model.sentencepiece
+            return []
+    return [f"{file.name} was left out, since it does not give the tokenizer's ids."]

@@ -1,0 +1,88 @@
+"""Asks AutoTokenizer what it makes of a folder, since each class has rules and defaults of its own.
+
+It runs in a second process and without torch, which spares the conversion a second and 200 MB.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from unshard.errors import Refusal
+from unshard.privacy import telemetry_off
+
+# Settings that a class may have its own default for.
+_OPTIONS = (
+    *("padding_side", "truncation_side", "model_max_length", "split_special_tokens"),
+    "clean_up_tokenization_spaces",
+)
+_ANSWER = "answer"
+
+
+class Answer(TypedDict):
+    tokenizer: str  # as tokenizer.json
+    named_tokens: dict[str, str]  # such as eos_token
+    extra_tokens: list[str]
+    options: dict[str, Any]
+    input_names: list[str]
+
+
+def ask(name: object, files: Mapping[str, bytes]) -> Answer:
+    with tempfile.TemporaryDirectory() as folder, telemetry_off():
+        for file, data in files.items():
+            Path(folder, file).write_bytes(data)
+        command = [sys.executable, "-P", "-m", __name__, folder]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            raise ChildProcessError(f"Transformers could not be asked:\n{done.stderr[-1500:]}")
+        answer: Answer | str = json.loads(Path(folder, _ANSWER).read_bytes())
+    if isinstance(answer, str):
+        raise Refusal(f"Transformers cannot load the tokenizer in {name}: {answer}")
+    return answer
+
+
+def _answer(folder: Path) -> Answer | str:
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
+
+    def load(**changes: None) -> Any:
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, **changes
+        )
+
+    try:
+        loaded = load()
+        if (folder / "tokenizer.json").exists():
+            # A class appends its default tokens even if no file has them. No model has their rows.
+            saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            others = (
+                file
+                for file in folder.glob("*.json")
+                if "token" in file.name and file.stem != "tokenizer"
+            )
+            stated = "".join(json.dumps(json.loads(file.read_bytes())) for file in others)
+            invented = [
+                name
+                for name, token in loaded.special_tokens_map.items()
+                if saved.token_to_id(token) is None and json.dumps(token) not in stated
+            ]
+            loaded = load(**dict.fromkeys(invented)) if invented else loaded
+        return Answer(
+            tokenizer=loaded.backend_tokenizer.to_str(),
+            named_tokens=loaded.special_tokens_map,
+            extra_tokens=list(map(str, loaded.extra_special_tokens)),
+            options={name: getattr(loaded, name) for name in _OPTIONS},
+            input_names=loaded.model_input_names,
+        )
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".replace(str(folder), "its folder")[:300]
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    Path(sys.argv[1], _ANSWER).write_text(json.dumps(_answer(Path(sys.argv[1]))))
