@@ -8,20 +8,19 @@ import unshard
 from tests.support import real_models
 from tests.support.cases import CONVERTIBLE, ONE_PER_FAMILY, case
 from tests.support.faults import FAULTS, Export
+from tests.support.sources import planned
 from unshard.containers.place import open_place
 from unshard.pipeline import proof
-from unshard.pipeline.job import Job
-from unshard.pipeline.options import Options
 
 
 def measure(source: Path, options: dict, plant: bool, scratch: Path) -> tuple[float, list]:
     """The right conversion's largest error, and each fault's largest in the block that it names."""
     result = unshard.convert(source, scratch / "out", **options)
-    job, faults = Job(str(source), Options(**options)), []
+    wanted, faults = planned(source, **options), []
     for title, fault in FAULTS.items() if plant else ():
         export = Export(result.out, scratch / "faulty")
         if place := fault(export):
-            checks = [c for c in proof.prove(job, open_place(export.save())).checks if c.fault]
+            checks = [c for c in proof.judge(wanted, open_place(export.save())).checks if c.fault]
             if not checks or checks[0].block != place:
                 raise SystemExit(f"{title} was not caught in {place} of {source}")
             own = [check.error for check in checks if check.block == place]

@@ -1,6 +1,7 @@
 import functools
 import os
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,12 @@ from hypothesis import HealthCheck, settings
 import unshard
 from tests.support.cases import case
 from unshard.cli.main import execute
-from unshard.pipeline import conversion
-from unshard.privacy import switch_telemetry_off
+from unshard.pipeline import build
+from unshard.privacy import TELEMETRY_OFF
+from unshard.tokenizer import auto_tokenizer
 from unshard.weights import schemas
 
-switch_telemetry_off()
+os.environ.update(TELEMETRY_OFF)
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -28,7 +30,7 @@ settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
 
 
-class SchemasInProcess:
+class SchemasInProcess(AbstractContextManager):
     """The real schemas, without a second process for each of hundreds of conversions."""
 
     def __init__(self, source, target):
@@ -37,14 +39,22 @@ class SchemasInProcess:
     def require(self):
         assert self.violations == []
 
-    def close(self):
+    def __exit__(self, *_):
         pass
 
 
+def ask_once(name, files, ask=auto_tokenizer.ask, answers={}):  # noqa: B006
+    """The real answer, without a second process each time for the same files."""
+    key = tuple(files.items())
+    answers[key] = answers.get(key) or ask(name, files)
+    return answers[key]
+
+
 @pytest.fixture(autouse=True, scope="session")
-def schemas_in_process():
+def fewer_processes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conversion, "SchemaCheck", SchemasInProcess)
+        patch.setattr(build, "SchemaCheck", SchemasInProcess)
+        patch.setattr(auto_tokenizer, "ask", ask_once)
         yield
 
 

@@ -7,10 +7,9 @@ from safetensors.torch import load_file
 
 import unshard
 from tests.support.cases import CONVERTIBLE, NAMES, TOLERANCE, case, load_model
+from tests.support.sources import planned
 from unshard.parity.reference.choice import reference_for
 from unshard.parity.reference.weights import Rounding, Weights
-from unshard.pipeline.job import Job
-from unshard.pipeline.options import Options
 
 REFUSALS = {
     "gpt-learnedpos-swiglu-nemo1-torchdist": "RMSNorm, a gated MLP, learned positions",
@@ -45,7 +44,7 @@ def test_logits_and_token_ids_are_the_recorded_ones(name, converted):
 
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_the_reference_computes_the_recorded_logits(name):
-    checkpoint = Job(str(case(name).source), Options(**case(name).options)).checkpoint
+    checkpoint = planned(case(name).source, **case(name).options).checkpoint
     weights = Weights(checkpoint.inventory.parameters, torch.device("cpu"), Rounding())
     inputs, recorded = case(name).recording()
     assert (reference_for(checkpoint.spec, weights)(inputs) - recorded).abs().max() <= TOLERANCE

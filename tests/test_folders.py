@@ -19,7 +19,7 @@ from tests.support.cases import TOLERANCE, case
 from tests.support.commands import run
 from tests.support.sources import EXAMPLE, files_of
 from unshard.containers.place import open_place
-from unshard.sources.steps import run_name
+from unshard.sources.save_names import run_name
 
 OTHER = case("gpt-mistral-nemo1-ckpt")
 

@@ -15,8 +15,6 @@ from hypothesis import strategies as st
 import unshard
 from tests.support import sources
 from tests.support.cases import case
-from unshard.pipeline.job import Job
-from unshard.pipeline.options import Options
 from unshard.pipeline.params import Params
 
 EDITS = st.lists(
@@ -76,8 +74,8 @@ def with_edited_pickle(data, edits):
 
 def plan(source, options):
     with suppress(unshard.Refusal):
-        job = Job(str(source), Options(**options))
-        assert job.fingerprint and job.description.parameters > 0
+        planned = sources.planned(source, **options)
+        assert planned.fingerprint and planned.description.parameters > 0 and planned.small_files
 
 
 @pytest.mark.parametrize("parser", TARGETS)

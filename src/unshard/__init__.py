@@ -7,7 +7,7 @@ from unshard.errors import ParityFailure, Refusal, UnshardError, UsageError
 if TYPE_CHECKING:
     from unshard.pipeline.api import Inspection, Result, Verdict, convert, inspect, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Inspection",
     "ParityFailure",

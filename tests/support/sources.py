@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import megatron_writer, random_models
 from tests.support.cases import case
-from unshard.pipeline.job import Job
+from unshard.pipeline import planning
 from unshard.pipeline.options import Options
 
 EXAMPLE = case("gpt-mistral-trained-numbers")
@@ -23,6 +23,10 @@ def random_gpt(
     return megatron_writer.write_nemo(
         folder, config, state.items(), layout, ranks, random_models.sentencepiece_model(ROWS)
     )
+
+
+def planned(source, **options):
+    return planning.plan(planning.load(planning.open_source(str(source)), Options(**options)))
 
 
 def unpacked(name, folder):
@@ -49,7 +53,7 @@ def edit_torch_file(file, change):
 
 def stored_tensors(name):
     """A fixture's tensors by role, as torch tensors. Only for those saved without rank files."""
-    checkpoint = Job(str(case(name).source), Options(**case(name).options)).checkpoint
+    checkpoint = planned(case(name).source, **case(name).options).checkpoint
     return {
         role: torch.from_numpy(stored.read()).view(getattr(torch, stored.dtype))
         for role, (stored,) in checkpoint.inventory.parameters.items()

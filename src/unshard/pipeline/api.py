@@ -10,11 +10,12 @@ from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.parity.verdict import Verdict
 from unshard.pipeline import proof
-from unshard.pipeline.conversion import Conversion, Result
+from unshard.pipeline.conversion import Steps
 from unshard.pipeline.destination import open_destination
-from unshard.pipeline.job import Job
 from unshard.pipeline.options import Options
+from unshard.pipeline.planning import load, open_source, plan
 from unshard.pipeline.record import Description
+from unshard.pipeline.release import Result
 from unshard.tokenizer import files
 from unshard.weights import copies
 
@@ -49,18 +50,19 @@ def convert(source: Address, out: Address, **options: Unpack[Keywords]) -> Resul
     Raises `Refusal` for a source that is unsupported, ambiguous or damaged, `ParityFailure` if
     the result computes something else, and `UsageError` for options that make no sense.
     """
-    with Conversion(os.fspath(source), os.fspath(out), _options(options), Path.cwd()) as conversion:
-        return conversion.steps()
+    return Steps().run(os.fspath(source), os.fspath(out), _options(options), Path.cwd())
 
 
 def inspect(source: Address, **options: Unpack[Keywords]) -> Inspection:
     """Tells what SOURCE is and what it would become, without reading its weights."""
-    job = Job(os.fspath(source), _options(options), needs_tokenizer=False)
-    description = job.description
-    if not (job.target.tokenizer or job.options.no_tokenizer):
-        advice = str(files.missing(job.checkpoint.tokenizer))
+    planned = plan(load(open_source(os.fspath(source)), _options(options)), needs_tokenizer=False)
+    description = planned.description
+    if not (planned.target.tokenizer or planned.options.no_tokenizer):
+        advice = str(files.missing(planned.checkpoint.tokenizer))
         description = replace(description, notes=[advice, *description.notes])
-    return Inspection(**vars(description), config=job.target.config, origins=job.target.origins)
+    return Inspection(
+        **vars(description), config=planned.target.config, origins=planned.target.origins
+    )
 
 
 def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdict:
@@ -77,10 +79,11 @@ def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdic
     chosen = replace(chosen, encoder_only=chosen.encoder_only or is_encoder)
     beside = None if is_remote(address) else local_path(address).resolve().parent
     near = beside if beside and os.access(beside, os.W_OK) else None
-    job = Job(os.fspath(source), chosen, near, needs_tokenizer=proof.has_tokenizer(folder))
-    copies.require_equal(job.target.plan.copies)
-    verdict = proof.prove(job, folder)
-    proof.require_pass(job, verdict, open_destination(address, Path.cwd()).failed_report)
+    planned = plan(load(open_source(os.fspath(source), near), chosen), proof.has_tokenizer(folder))
+    copies.require_equal(planned.target.plan.copies)
+    verdict = proof.judge(planned, folder)
+    planned.source.inputs.require_unchanged()
+    proof.require_pass(planned, verdict, open_destination(address, Path.cwd()).failed_report)
     return verdict
 
 

@@ -1,87 +1,96 @@
-"""The steps that write: weights, tokenizer, then the configs and the record."""
+"""The steps that write: `remap` the weights, then `finish` the folder around them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import unshard
-from unshard.containers.place import open_place
-from unshard.containers.storage import Storage
-from unshard.pipeline import progress, record
-from unshard.pipeline.job import Job
+from unshard.pipeline import identity, progress, proof, record
+from unshard.pipeline.contents import Contents
+from unshard.pipeline.destination import Destination
+from unshard.pipeline.out import Out
+from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Record, write_json
 from unshard.pipeline.workspace import Workspace
 from unshard.weights import copies, writer
 from unshard.weights.plan import Shard
+from unshard.weights.schema_check import SchemaCheck
 
-# Writes the named shards somewhere else, such as on a cluster, and returns their checksums.
-Elsewhere = Callable[[list[str], str], dict[str, int]]
-
-
-def remap(job: Job, workspace: Workspace, elsewhere: Elsewhere | None = None) -> dict[str, int]:
-    """Returns the CRC-32 of each shard."""
-    plan = job.target.plan
-    with progress.step("remap") as advance:
-        copies.require_equal(plan.copies)
-        key = resume_key(job)
-        written = workspace.resume(plan.shards, key)
-        writer.verify_source([shard for shard in plan.shards if shard.file in written])
-        shards = [shard for shard in plan.shards if shard.file not in written]
-        workspace.require_space(sum(shard.size for shard in shards))
-        if elsewhere:
-            return written | elsewhere([shard.file for shard in shards], key)
-        return written | write_shards(job, shards, workspace, key, advance)
+# Puts these shards into the workspace, and returns the CRC-32 of each.
+ShardWriter = Callable[[Planned, list[Shard], Workspace], dict[str, int]]
 
 
-def write_shards(
-    job: Job, shards: list[Shard], workspace: Workspace, key: str, advance: Callable[[float], None]
-) -> dict[str, int]:
-    written: dict[str, int] = {}
+@dataclass(frozen=True)
+class Remapped:
+    planned: Planned
+    out: Out
+    weights: dict[str, int]  # the CRC-32 of each shard that was written
+    reused: tuple[Destination, Contents] | None  # instead, if OUT already holds this conversion
+
+
+@dataclass(frozen=True)
+class Built(Remapped):
+    record: Record
+
+    def local_folder(self) -> Path:
+        """Holds the record's files, whether or not they are published yet."""
+        if self.reused:
+            return self.reused[0].local_copy(self.out.workspace, self.record.own_files)
+        return self.out.workspace.model
+
+
+def write_shards(planned: Planned, shards: list[Shard], workspace: Workspace) -> dict[str, int]:
+    by_file, written = {shard.file: shard for shard in shards}, {}
 
     def finished(file: str, checksum: int) -> None:
-        workspace.mark_finished(key, file, checksum)
+        workspace.mark_finished(file, identity.recipe([by_file[file]]), checksum)
         written[file] = checksum
 
+    def advance(done: int) -> None:
+        progress.advance("remap", done / total)
+
     total = max(1, sum(shard.size for shard in shards))
-    read_again = not job.options.no_parity
-    writer.write_shards(shards, workspace.model, finished, lambda n: advance(n / total), read_again)
+    writer.write_shards(shards, workspace.model, finished, advance, not planned.options.no_parity)
     return written
 
 
-def resume_key(job: Job) -> str:
-    """Like the fingerprint, but known before the copy: a file's size and time may stand in."""
+def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Remapped:
+    proof.require_usable(planned.options)
+    if reused := out.reusable():
+        return Remapped(planned, out, {}, reused)
+    plan, workspace = planned.target.plan, out.workspace
+    with (
+        progress.step("remap"),
+        SchemaCheck(planned.source_manifest(), planned.target_manifest()) as schemas,
+        proof.importing_meanwhile(planned.options),
+    ):
+        copies.require_equal(plan.copies)
+        kept = workspace.resume(plan.shards)
+        writer.verify_source([shard for shard in plan.shards if shard.file in kept])
+        missing = [shard for shard in plan.shards if shard.file not in kept]
+        workspace.require_space(sum(shard.size for shard in missing))
+        weights = kept | write(planned, missing, workspace)
+        schemas.require()
+    return Remapped(planned, out, weights, None)
 
-    def identify(storage: Storage) -> object:
-        return storage.stored_checksum() or (storage.blob.name, storage.blob.file.stamp)
 
-    return job.target.digest(identify)
-
-
-def export_tokenizer(job: Job, workspace: Workspace) -> None:
+def finish(remapped: Remapped) -> Built:
+    """Writes the tokenizer, the configs and the record."""
+    if remapped.reused and (earlier := remapped.reused[1].record):
+        return Built(**vars(remapped), record=earlier)
+    planned, folder = remapped.planned, remapped.out.workspace.model
     with progress.step("tokenizer"):
-        if job.target.tokenizer and job.target.exports_tokenizer:
-            job.target.tokenizer.write(workspace.model)
-
-
-def write_record(job: Job, workspace: Workspace, shard_checksums: dict[str, int]) -> Record:
-    folder, target = workspace.model, job.target
-    write_json(folder / "config.json", target.config)
-    if target.generation_config is not None:
-        write_json(folder / "generation_config.json", target.generation_config)
-    if len(target.plan.shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(output.nbytes for output in target.plan.outputs)},
-            "weight_map": {row["key"]: row["file"] for row in job.target_manifest()},
-        }
-        write_json(folder / "model.safetensors.index.json", index)
-    small = [p.name for p in folder.iterdir() if p.is_file() and p.name not in shard_checksums]
-    files = shard_checksums | record.checksums(open_place(folder), small)
-    write_json(folder / record.ORIGINS, job.origins)
-    record.write_manifest(folder / record.SOURCE_MANIFEST, job.source_manifest())
-    record.write_manifest(folder / record.TARGET_MANIFEST, job.target_manifest())
-    written = Record(
-        **vars(job.description),
-        fingerprint=job.fingerprint,
-        files=dict(sorted(files.items())),
-        unshard_version=unshard.__version__,
-    )
-    written.write(folder)
-    return written
+        for name, data in planned.small_files.items():
+            (folder / name).write_bytes(data)
+        write_json(folder / record.ORIGINS, planned.origins)
+        record.write_manifest(folder / record.SOURCE_MANIFEST, planned.source_manifest())
+        record.write_manifest(folder / record.TARGET_MANIFEST, planned.target_manifest())
+        written = Record(
+            **vars(planned.description),
+            fingerprint=planned.fingerprint,
+            weights_recipe=planned.weights_recipe,
+            files=dict(sorted((remapped.weights | planned.small_checksums).items())),
+            unshard_version=unshard.__version__,
+        )
+        written.write(folder)
+    return Built(**vars(remapped), record=written)

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from unshard.errors import UsageError
@@ -15,7 +16,7 @@ _DTYPES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     tokenizer: str | None = None
     no_tokenizer: bool = False
@@ -35,14 +36,15 @@ class Options:
     tokenizer_optional: bool = False
 
     def __post_init__(self) -> None:
-        self.tokenizer = os.fspath(self.tokenizer) if self.tokenizer else None
-        self.expect = os.fspath(self.expect) if self.expect else None
+        normalize = partial(object.__setattr__, self)
+        normalize("tokenizer", os.fspath(self.tokenizer) if self.tokenizer else None)
+        normalize("expect", os.fspath(self.expect) if self.expect else None)
         if self.dtype is not None:
             name = str(self.dtype).lower().removeprefix("torch.")
             if name not in _DTYPES:
                 raise UsageError(f"dtype is {self.dtype}. Choose float32, float16 or bfloat16.")
-            self.dtype = _DTYPES[name]
-        self.device = self.device.lower()
+            normalize("dtype", _DTYPES[name])
+        normalize("device", self.device.lower())
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device):
             raise UsageError(f"device is {self.device}. Choose auto, cpu, cuda or cuda:N.")
         if not 0 < self.tolerance < 1:

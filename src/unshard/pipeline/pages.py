@@ -1,8 +1,7 @@
 """What people read in an output folder: the parity report and the model card."""
 
-import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,26 +23,34 @@ class Facts:
     origins: dict[str, dict[str, Any]]
     mapping: Iterable[dict[str, Any]]
 
-    @staticmethod
-    def read(folder: Path, description: Description) -> "Facts":
-        origins = json.loads((folder / record.ORIGINS).read_bytes())
-        return Facts(description, origins, record.read_manifest(folder / record.TARGET_MANIFEST))
-
 
 def write_report(file: Path, facts: Facts, verdict: Verdict) -> None:
-    _write(file, "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict))
+    parts = _render(
+        "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict)
+    )
+    with file.open("wb") as page:
+        page.writelines(parts)
 
 
-def attach_verdict(folder: Path, description: Description, verdict: Verdict) -> None:
+def is_report(file: Path) -> bool:
+    with file.open("rb") as page:
+        return b"<title>Parity " in page.read(200)
+
+
+def card(about: Description, verdict: Verdict) -> bytes:
+    return b"".join(_render("README.md.jinja", about, verdict))
+
+
+def attach_verdict(folder: Path, facts: Facts, verdict: Verdict) -> None:
     record.write_json(folder / record.VERDICT, verdict.to_json())
-    write_report(folder / record.REPORT, Facts.read(folder, description), verdict)
-    _write(folder / "README.md", "README.md.jinja", description, verdict)
+    write_report(folder / record.REPORT, facts, verdict)
+    (folder / record.CARD).write_bytes(card(facts.description, verdict))
 
 
-def _write(file: Path, template: str, about: Description, verdict: Verdict, **more: Any) -> None:
+def _render(template: str, about: Description, verdict: Verdict, **more: Any) -> Iterator[bytes]:
     values = {"about": about, "verdict": verdict, "proof": PROOFS[verdict.proof]}
-    with file.open("w", encoding="utf-8", errors="replace") as page:
-        page.writelines(_environment().get_template(template).generate(values | more))
+    parts = _environment().get_template(template).generate(values | more)
+    return (part.encode(errors="replace") for part in parts)
 
 
 @cache

@@ -13,10 +13,14 @@ def report(step: str, done: float) -> None:
         listener(step, done)
 
 
+def advance(step: str, done: float) -> None:
+    report(step, min(done, 0.999))
+
+
 @contextmanager
-def step(name: str) -> Iterator[Callable[[float], None]]:
+def step(name: str) -> Iterator[None]:
     report(name, 0)
-    yield lambda done: report(name, min(done, 0.999))
+    yield
     report(name, 1)
 
 

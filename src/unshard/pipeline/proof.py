@@ -7,21 +7,22 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 from unshard.containers import model_folder
 from unshard.containers.documents import read_typed_json
-from unshard.containers.place import Disk, Place, open_place
+from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
 from unshard.parity.verdict import Verdict
 from unshard.pipeline import pages, progress
-from unshard.pipeline.job import Job
 from unshard.pipeline.options import Options
-from unshard.tokenizer import transformers_folder
+from unshard.pipeline.planning import Planned
+from unshard.privacy import telemetry_off
+from unshard.tokenizer import carried, transformers_folder
 from unshard.weights import writer
-
-_VOCABULARY_FILES = {"tokenizer.json", "vocab.json", "vocab.txt", *transformers_folder.MODEL_FILES}
 
 
 @contextmanager
@@ -30,14 +31,14 @@ def importing_meanwhile(options: Options) -> Iterator[None]:
     if options.no_parity:
         yield
         return
-    with ThreadPoolExecutor(1) as pool:
+    with telemetry_off(), ThreadPoolExecutor(1) as pool:
         for module in ("unshard.parity.gate", "transformers.modeling_utils"):
             pool.submit(importlib.import_module, module)
         yield
 
 
 def has_tokenizer(folder: Place) -> bool:
-    return bool({transformers_folder.CONFIG, *_VOCABULARY_FILES} & set(folder.names()))
+    return bool({carried.CONFIG, *transformers_folder.VOCABULARY_FILES} & set(folder.names()))
 
 
 def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
@@ -71,12 +72,12 @@ def satisfies(verdict: Verdict, options: Options) -> bool:
     return all((check.error or 0) <= (check.tolerance or 0) * scale for check in verdict.checks)
 
 
-def prove(job: Job, folder: Place) -> Verdict:
-    if job.options.no_parity:
+def judge(planned: Planned, folder: Place) -> Verdict:
+    if planned.options.no_parity:
         return Verdict()
-    target, ids = job.target, job.target.special_ids
-    with progress.step("parity") as advance, tempfile.TemporaryDirectory() as scratch:
-        with importing_meanwhile(job.options):
+    target, ids = planned.target, planned.target.special_ids
+    with progress.step("parity"), tempfile.TemporaryDirectory() as scratch:
+        with importing_meanwhile(planned.options):
             writer.unpack_source(target.plan.shards)
         from unshard.parity import gate
         from unshard.parity.text import TextFacts
@@ -92,12 +93,12 @@ def prove(job: Job, folder: Place) -> Verdict:
                 facts, samples=tokenizer.samples, before=before, after=after, tokens=tokens
             )
             tokenizer_folder = _tokenizer_on_disk(folder, Path(scratch))
-        recorded, digest = recording(job.options)
+        recorded, digest = recording(planned.options)
         generation = folder / "generation_config.json"
         verdict = gate.judge(
             gate.Source(
-                job.checkpoint.spec,
-                job.checkpoint.inventory.parameters,
+                planned.checkpoint.spec,
+                planned.checkpoint.inventory.parameters,
                 target.config["vocab_size"],
                 facts,
                 recorded,
@@ -108,32 +109,34 @@ def prove(job: Job, folder: Place) -> Verdict:
                 model_folder.open_weights(folder),
                 tokenizer_folder,
             ),
-            job.options.tolerance,
-            job.options.device,
-            advance,
+            planned.options.tolerance,
+            planned.options.device,
+            partial(progress.advance, "parity"),
         )
         writer.verify_source(target.plan.shards)
     unchecked = [] if tokenizer_folder else ["No tokenizer was checked."]
     return replace(verdict, expected_digest=digest, notes=verdict.notes + unchecked)
 
 
-def require_pass(job: Job, verdict: Verdict, report: Path) -> None:
+def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
     if verdict.passed:
         return
-    facts = pages.Facts(job.description, job.origins, job.target_manifest())
+    facts = pages.Facts(planned.description, planned.origins, planned.target_manifest())
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
+        numbered = (report.with_stem(f"{report.stem}-{number}") for number in count(2))
+        while report.exists() and not pages.is_report(report):
+            report = next(numbered)
         pages.write_report(report, facts, verdict)
     except OSError as error:  # the verdict matters more than its page
-        raise ParityFailure(
-            f"{verdict.first_difference()} No report could be written: {error}"
-        ) from None
-    raise ParityFailure(verdict.first_difference(), str(report))
+        message = f"{verdict.first_difference()} No report could be written: {error}"
+        raise ParityFailure(message, verdict=verdict) from None
+    raise ParityFailure(verdict.first_difference(), str(report), verdict)
 
 
 def _tokenizer_on_disk(folder: Place, scratch: Path) -> Path:
-    if isinstance(folder.store, Disk):
-        return Path(folder.path)
-    for name in {"config.json", *transformers_folder.FILES} & set(folder.names()):
-        (scratch / name).write_bytes((folder / name).blob().read())
+    """A copy, since the folder may be remote or have a name that tokenizers cannot open."""
+    for name in transformers_folder.FILES:
+        if found := (folder / name).find():
+            (scratch / name).write_bytes(found.blob.read())
     return scratch

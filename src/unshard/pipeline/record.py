@@ -1,24 +1,30 @@
 """`conversion/`: the record of how a folder came to be. It holds no path, host or secret."""
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unshard.containers.blob import Blob
 from unshard.containers.checksum import Ledger
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
-from unshard.errors import Refusal, parsing
+from unshard.errors import Refusal, damage, parsing
 from unshard.parity.verdict import Verdict
+from unshard.weights.workers import run_all
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CARD = "README.md"
 RECORD = "conversion/record.json"
 VERDICT = "conversion/parity.json"
 REPORT = "conversion/report.html"
 ORIGINS = "conversion/config_origins.json"
 SOURCE_MANIFEST = "conversion/source_manifest.json"
 TARGET_MANIFEST = "conversion/target_manifest.json"
+REPORTS = (CARD, ORIGINS, VERDICT, RECORD, REPORT, SOURCE_MANIFEST, TARGET_MANIFEST)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,14 @@ class Record(Description):
     fingerprint: str
     files: dict[str, int]  # name -> CRC-32, of the weights, the configs and the tokenizer
     unshard_version: str
+    # Format 1 has neither of the next two.
+    weights_recipe: str | None = None
+    reports: list[str] = field(default_factory=lambda: list(REPORTS))
     format_version: int = FORMAT_VERSION
+
+    @property
+    def own_files(self) -> list[str]:
+        return [*self.files, *self.reports]
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, asdict(self))
@@ -52,7 +65,10 @@ class Record(Description):
         with parsing(folder / RECORD):
             if data["format_version"] > FORMAT_VERSION:
                 raise Refusal(f"{folder} was written by a newer unshard. Upgrade to use it.")
-            return Record(**data)
+            found = Record(**data)
+            if not all(re.fullmatch(r"(conversion/)?\w[\w.-]*", name) for name in found.own_files):
+                raise damage(folder / RECORD, "it lists a file that unshard would not write")
+            return found
 
 
 def read_verdict(file: Place) -> Verdict:
@@ -61,12 +77,22 @@ def read_verdict(file: Place) -> Verdict:
 
 
 def checksums(folder: Place, names: Iterable[str]) -> dict[str, int]:
-    return {name: Ledger().total((folder / name).blob()) for name in names}
+    found: dict[str, int] = {}
+
+    def measure(name: str, blob: Blob) -> None:
+        found[name] = Ledger().total(blob)
+
+    run_all([partial(measure, name, (folder / name).blob()) for name in names])
+    return found
+
+
+def json_bytes(data: Any) -> bytes:
+    return json.dumps(data, indent=2).encode() + b"\n"
 
 
 def write_json(file: Path, data: Any) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(data, indent=2) + "\n")
+    file.write_bytes(json_bytes(data))
 
 
 def write_manifest(file: Path, rows: Iterable[Any]) -> None:
@@ -75,8 +101,3 @@ def write_manifest(file: Path, rows: Iterable[Any]) -> None:
         lines.write("[")
         lines.writelines(f"{',' * (n > 0)}\n{json.dumps(row)}" for n, row in enumerate(rows))
         lines.write("\n]\n")
-
-
-def read_manifest(file: Path) -> Iterator[Any]:
-    with file.open() as lines:
-        yield from (json.loads(line.rstrip(",\n")) for line in lines if line.startswith("{"))

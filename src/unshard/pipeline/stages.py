@@ -1,25 +1,25 @@
-"""The three DVC stages of a model in params.yaml. They hand each other files."""
+"""The DVC stages of a model in params.yaml. They hand each other files."""
 
 import csv
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
 
 from unshard.containers.documents import read_json
 from unshard.containers.place import open_place
-from unshard.errors import ParityFailure, Refusal, UsageError
+from unshard.errors import Refusal, UsageError
 from unshard.parity.verdict import Verdict
-from unshard.pipeline import pages, proof, record
-from unshard.pipeline.conversion import Conversion, Result
-from unshard.pipeline.destination import Folder
-from unshard.pipeline.job import Job
+from unshard.pipeline import build, files, planning, proof, recognition, record, release
+from unshard.pipeline.build import Built
+from unshard.pipeline.contents import Contents
+from unshard.pipeline.conversion import Steps
 from unshard.pipeline.params import FILE, Params
+from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Record, write_json
-from unshard.pipeline.workspace import Workspace, copy_sharing_weights, remove
-from unshard.sources.checkpoint import TokenizerSource
-from unshard.tokenizer import files
+from unshard.pipeline.release import Proven, Result, Version
+from unshard.pipeline.workspace import Workspace
+from unshard.weights.plan import Shard
 
 
 class Stages:
@@ -29,23 +29,31 @@ class Stages:
         if "/" in name or name.startswith("."):
             raise UsageError(f"The model name {name!r} cannot be the name of a folder.")
         self.model = params.models[name]
-        self._options = params.options(self.model.options)
+        self._options = replace(params.options(self.model.options), overwrite=True)
         self._folder = params.folder
+        self._identity = params.folder / ".unshard" / "identity" / name
         self._work = params.folder / ".unshard" / "work" / name
         self._reports = params.folder / "reports" / name
         self._out = params.folder / "models" / name
 
+    def identify(self) -> None:
+        """DVC cannot know which files a conversion reads, so later stages depend on these two."""
+        planned, options = self._plan(), self._options
+        model = asdict(planned.description) | {"files": planned.small_checksums}
+        model |= {"fingerprint": planned.fingerprint, "weights_recipe": planned.weights_recipe}
+        write_json(self._identity / "model.json", model)
+        asked = {key: getattr(options, key) for key in ("no_parity", "tolerance", "device")}
+        write_json(self._identity / "proof.json", asked | {"expect": proof.recording(options)[1]})
+
     def build(self) -> Result:
-        options = replace(self._options, no_parity=True, expect=None, overwrite=True)
-        with Conversion(self.model.source, str(self._work), options, self._folder) as conversion:
-            return conversion.steps()
+        options = replace(self._options, no_parity=True, expect=None)
+        return Steps().run(self.model.source, str(self._work), options, self._folder)
 
     def check_parity(self) -> Verdict:
-        job = Job(self.model.source, self._options, near=self._work.parent)
-        built = Record.read(open_place(self._work))
-        verdict = proof.prove(job, open_place(self._work))
-        remove(self._reports)
-        write_json(self._reports / "parity.json", verdict.to_json() | self._subject(built))
+        planned, built = self._plan(), Record.read(open_place(self._work))
+        verdict = proof.judge(planned, open_place(self._work))
+        subject = {"fingerprint": built.fingerprint}
+        write_json(self._reports / "parity.json", verdict.to_json() | subject)
         write_json(self._reports / "metrics.json", verdict.metrics())
         with (self._reports / "blocks.csv").open("w", newline="") as file:
             table = csv.writer(file)
@@ -53,47 +61,50 @@ class Stages:
             table.writerows(
                 (i, c.block, c.error, c.tolerance) for i, c in enumerate(verdict.by_block())
             )
-        proof.require_pass(job, verdict, self._reports / "report.html")
+        proof.require_pass(planned, verdict, self._reports / "report.html")
         return verdict
 
-    @contextmanager
-    def publishing(self) -> Iterator[tuple[Result, Path]]:
-        """Gives the built folder with its verdict. It becomes OUT afterwards."""
-        built = Record.read(open_place(self._work))
-        verdict = self._verdict(built)
-        destination = Folder(str(self._out))
-        workspace = Workspace(destination.workspace_root)
-        workspace.acquire()
-        try:
-            destination.recover(workspace)
-            if not destination.is_vacant():
-                destination.require_converted()
-            remove(workspace.model)
-            copy_sharing_weights(self._work, workspace.model)
-            pages.attach_verdict(workspace.model, built, verdict)
-            yield Result(destination.address, built, verdict, reused=False), workspace.model
-            destination.publish(workspace)
-        finally:
-            workspace.release(keep_finished_shards=False)
+    def publish(self, register: Callable[[Proven], Version]) -> Result:
+        """A whole conversion, which takes from the earlier stages what is still current."""
+        steps = Steps(
+            remap=partial(build.remap, write=self._take_weights),
+            prove=self._take_verdict,
+            publish=partial(release.publish, register=register),
+        )
+        return steps.run(self.model.source, str(self._out), self._options, self._folder)
 
-    def _verdict(self, built: Record) -> Verdict:
+    def has_built(self, published: Record) -> bool:
+        built = Contents.read(open_place(self._work)).record
+        return built is not None and built.fingerprint == published.fingerprint
+
+    def _plan(self) -> Planned:
+        source = planning.open_source(self.model.source, near=self._work.parent)
+        return planning.plan(planning.load(source, self._options))
+
+    def _take_weights(
+        self, planned: Planned, shards: list[Shard], workspace: Workspace
+    ) -> dict[str, int]:
+        work = Contents.read(open_place(self._work))
+        if not (
+            work.record and work.record.weights_recipe == planned.weights_recipe and work.is_intact
+        ):
+            return build.write_shards(planned, shards, workspace)
+        for shard in shards:
+            files.copy(self._work / shard.file, workspace.model / shard.file)
+        return {shard.file: work.record.files[shard.file] for shard in shards}
+
+    def _take_verdict(self, built: Built) -> Proven:
+        verdict = self._verdict_on(built.record)
+        return release.prove(built, (lambda *_: verdict) if verdict else proof.judge)
+
+    def _verdict_on(self, wanted: Record) -> Verdict | None:
         file = open_place(self._reports) / "parity.json"
-        verdict, stored = record.read_verdict(file), read_json(file)
-        if not verdict.passed:
-            raise ParityFailure(verdict.first_difference(), str(self._reports / "report.html"))
-        is_current = all(stored.get(key) == value for key, value in self._subject(built).items())
-        if not is_current or not proof.satisfies(verdict, self._options):
-            raise Refusal(
-                f"The proof of {self.model.name} is out of date: its tokenizer, its expect file or "
-                f"its build has changed. Run `dvc repro --force register@{self.model.name}`."
-            )
-        return verdict
-
-    def _subject(self, built: Record) -> dict[str, str | None]:
-        """What a verdict is about. DVC cannot watch a tokenizer that only some models name."""
-        given = self._options.tokenizer
-        tokenizer = None
-        if given and Path(given).exists():
-            vocabulary = files.open_vocabulary(TokenizerSource(), given)
-            tokenizer = hashlib.sha256(b"".join(vocabulary.files if vocabulary else ())).hexdigest()
-        return {"fingerprint": built.fingerprint, "tokenizer_digest": tokenizer}
+        with suppress(Refusal):
+            judged, verdict = Record.read(open_place(self._work)), record.read_verdict(file)
+            if (
+                read_json(file).get("fingerprint") == judged.fingerprint
+                and recognition.behaves_alike(judged, wanted)
+                and proof.satisfies(verdict, self._options)
+            ):
+                return verdict
+        return None

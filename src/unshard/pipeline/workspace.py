@@ -1,17 +1,18 @@
 """The locked folder in which a model is built. It outlives a crash, so finished shards can too."""
 
 import errno
-import os
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from unshard.containers.place import open_place
-from unshard.errors import Refusal
-from unshard.pipeline import progress, record
+from unshard.errors import Refusal, UnshardError
+from unshard.pipeline import identity, progress, record
+from unshard.pipeline.files import remove
 from unshard.weights.plan import Shard
 
 SPARE_BYTES = 1 << 20
@@ -22,6 +23,7 @@ class Workspace:
         self.root = root
         self.model = root / "model"
         self.replaced = root / "replaced"  # the old OUT, for the moment between two renames
+        self.mark = root / "unfinished.json"  # on its way into OUT
         self._marks = root / "finished"
         self._lock = FileLock(root / "lock", thread_local=False)
 
@@ -45,20 +47,21 @@ class Workspace:
         if not keep:
             for folder in (self._marks, self.model):
                 shutil.rmtree(folder, ignore_errors=True)
+            self.mark.unlink(missing_ok=True)
             (self.root / "lock").unlink(missing_ok=True)
             with suppress(OSError):  # a waiting run may already have made a new lock
                 self.root.rmdir()
         self._lock.release()
 
-    def resume(self, shards: list[Shard], key: str) -> dict[str, int]:
-        """Clears what earlier runs left, but for shards that they finished under the same `key`."""
+    def resume(self, shards: list[Shard]) -> dict[str, int]:
+        """Clears what earlier runs left, but for shards that they made of the same bytes."""
         kept: dict[str, int] = {}
         for shard in shards:
-            with suppress(OSError, Refusal):
-                mark = (self._marks / shard.file).read_text()
-                if mark.startswith(key):
+            with suppress(FileNotFoundError, Refusal):
+                recipe, _, checksum = (self._marks / shard.file).read_text().partition(" ")
+                if recipe == identity.recipe([shard]):
                     found = record.checksums(open_place(self.model), [shard.file])
-                    kept |= found if mark == f"{key} {found[shard.file]}" else {}
+                    kept |= found if checksum == str(found[shard.file]) else {}
         for folder in (self._marks, self.model):
             folder.mkdir(exist_ok=True)
             for path in folder.iterdir():
@@ -66,8 +69,8 @@ class Workspace:
                     remove(path)
         return kept
 
-    def mark_finished(self, key: str, file: str, checksum: int) -> None:
-        (self._marks / file).write_text(f"{key} {checksum}")
+    def mark_finished(self, file: str, recipe: str, checksum: int) -> None:
+        (self._marks / file).write_text(f"{recipe} {checksum}")
 
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.root).free
@@ -76,31 +79,17 @@ class Workspace:
             raise OSError(errno.ENOSPC, message, str(self.root.parent))
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextmanager
+def locked(root: Path) -> Iterator[Workspace]:
+    """Finished shards stay only after a failure that another try may not meet."""
+    workspace, may_pass = Workspace(root), False
     try:
-        os.fsync(descriptor)
+        workspace.acquire()
+        yield workspace
+    except BaseException as error:
+        may_pass = (
+            not isinstance(error, UnshardError) and getattr(error, "errno", 0) != errno.ENOSPC
+        )
+        raise
     finally:
-        os.close(descriptor)
-
-
-def copy_sharing_weights(source: Path, target: Path) -> None:
-    """Weights become read-only hard links. People edit the other files, so those are copied."""
-
-    def place(file: str, name: str) -> None:
-        original, copy = Path(file).resolve(), Path(name)
-        if file.endswith(".safetensors"):
-            with suppress(OSError):  # another file system, or one without links
-                copy.hardlink_to(original)
-                copy.chmod(copy.stat().st_mode & ~0o222)
-        if not copy.exists():
-            shutil.copyfile(original, copy)
-
-    shutil.copytree(source, target, copy_function=place)
+        workspace.release(keep_finished_shards=may_pass)

@@ -21,7 +21,18 @@ PAGE = 4096
 class Output:
     rule: Rule
     tensor: Tensor  # arranged as the target, in the stored dtype
-    dtype: str
+    cast_to: str | None = None
+
+    @property
+    def dtype(self) -> str:
+        return self.cast_to or self.exact_dtype
+
+    @property
+    def exact_dtype(self) -> str:
+        """A power of two only moves the exponent, but in float16 it may underflow."""
+        rule, stored = self.rule, self.tensor.dtype
+        only_exponent = math.frexp(rule.scale)[0] == 0.5 and stored != "float16"
+        return stored if not rule.shift and (rule.scale == 1 or only_exponent) else "float32"
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +103,7 @@ def make_plan(
             ranks = parameters[rule.source]
             with misfits.gather():
                 tensor = _arrange(rule, ranks)
-                outputs[rule.target] = Output(rule, tensor, dtype or _exact_dtype(rule, tensor))
+                outputs[rule.target] = Output(rule, tensor, dtype)
             if isinstance(rule.layout, Replicated):
                 copies += [(ranks[0], other) for other in ranks[1:]]
     causes += list(dict.fromkeys(misfits))[:6]
@@ -125,12 +136,6 @@ def _arrange(rule: Rule, ranks: list[Tensor]) -> Tensor:
         f"{first.name} has the shape {list(first.shape)}{each}, which does not give the "
         f"{list(rule.shape)} that the settings imply. Is the config from another model?"
     )
-
-
-def _exact_dtype(rule: Rule, tensor: Tensor) -> str:
-    """A power of two only moves the exponent, unless float16's short range makes it underflow."""
-    only_exponent = math.frexp(rule.scale)[0] == 0.5 and tensor.dtype != "float16"
-    return tensor.dtype if not rule.shift and (rule.scale == 1 or only_exponent) else "float32"
 
 
 def _commonest(outputs: Iterable[Output]) -> str:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from typing import Self
 
 from unshard.errors import Refusal
 from unshard.weights.manifests import Row
@@ -48,6 +49,9 @@ class SchemaCheck:
         if violations := json.loads(answer):
             raise Refusal(*violations)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         with self._process:
             self._process.kill()

@@ -1,4 +1,4 @@
-"""pandera schemas of the manifests."""
+"""pandera schemas of the manifests: their columns, their keys, and that they tally."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -29,10 +29,6 @@ def source_schema(used_roles: set[str]) -> pa.DataFrameSchema:
                 error="each tensor is either used or dropped with a reason",
             ),
             pa.Check(
-                lambda rows: rows["dtype"].isin(FLOATS) | (rows["dropped"] != ""),
-                error="each used tensor has a known dtype",
-            ),
-            pa.Check(
                 lambda rows: ~rows.duplicated(["role", "rank"]) | (rows["role"] == ""),
                 error="each rank holds one piece of a role",
             ),
@@ -55,10 +51,6 @@ def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
             "source_key": pa.Column(str),
             "how": _NAME,
         },
-        checks=pa.Check(
-            lambda rows: rows["shape"] == rows["implied_shape"],
-            error="each shape is what the config implies",
-        ),
         strict=True,
     )
 

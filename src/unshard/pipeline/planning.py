@@ -1,0 +1,95 @@
+"""The steps that only read: `load` finds the checkpoint, and `plan` decides what it becomes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from isal import isal_zlib
+
+from unshard.containers.inputs import Inputs
+from unshard.containers.place import Place, open_place
+from unshard.pipeline import given_config, identity, progress
+from unshard.pipeline.options import Options
+from unshard.pipeline.record import Description
+from unshard.pipeline.target import Target, synthesize
+from unshard.sources import locate
+from unshard.sources.checkpoint import Checkpoint
+from unshard.sources.settings import Supplied
+from unshard.weights import manifests
+
+
+@dataclass(frozen=True)
+class Loaded:
+    source: Place
+    options: Options
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
+class Planned(Loaded):
+    target: Target
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Free once the weights have been copied, or where the container stores checksums."""
+        return identity.fingerprint(self.checkpoint, self.source.inputs, self.options, self.target)
+
+    @cached_property
+    def weights_recipe(self) -> str:
+        return identity.recipe(self.target.plan.shards)
+
+    @cached_property
+    def small_files(self) -> dict[str, bytes]:
+        return self.target.small_files()
+
+    @property
+    def small_checksums(self) -> dict[str, int]:
+        return {name: isal_zlib.crc32(data) for name, data in self.small_files.items()}
+
+    @property
+    def origins(self) -> dict[str, dict[str, Any]]:
+        target = self.target
+        return {k: {"value": v, "origin": target.origins[k]} for k, v in target.config.items()}
+
+    @property
+    def description(self) -> Description:
+        target = self.target
+        return Description(
+            source_format=self.checkpoint.format,
+            step=self.checkpoint.step,
+            architecture=target.architecture,
+            parameters=target.plan.parameters,
+            dtype=target.plan.dtype,
+            weight_bytes=target.plan.nbytes,
+            has_tokenizer=target.exports_tokenizer,
+            unknown_settings=self.checkpoint.unknown_settings,
+            notes=target.notes,
+        )
+
+    def source_manifest(self) -> Iterator[manifests.Row]:
+        return manifests.source_manifest(self.checkpoint.inventory, self.target.plan)
+
+    def target_manifest(self) -> Iterator[manifests.Row]:
+        return manifests.target_manifest(self.target.plan)
+
+
+def open_source(address: str, near: Path | None = None) -> Place:
+    """Decompressed data goes on the disk of `near`, since /tmp is often small or in memory."""
+    folder = near and next(path for path in (near, *near.parents) if path.is_dir())
+    return open_place(address, Inputs(folder))
+
+
+def load(source: Place, options: Options) -> Loaded:
+    with progress.step("load"):
+        fallback = given_config.as_training_settings(given_config.read(options, source.inputs))
+        return Loaded(source, options, locate.load(source, Supplied(options.set, fallback)))
+
+
+def plan(loaded: Loaded, needs_tokenizer: bool = True) -> Planned:
+    with progress.step("config"):
+        target = synthesize(
+            loaded.checkpoint, loaded.options, loaded.source.inputs, needs_tokenizer
+        )
+        return Planned(loaded.source, loaded.options, loaded.checkpoint, target)
