@@ -1,21 +1,18 @@
 """The registry, on a real MLflow store."""
 
-import shutil
-import signal
+import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import mlflow
 import pytest
 import transformers
 
-import unshard
 from tests.support import services
 from tests.support.cases import case, load_model
 from tests.support.commands import background, eventually
 from tests.support.sources import EXAMPLE
 from unshard.flows.children import answers, free_port
-from unshard.pipeline.params import Params
-from unshard.registry.store import Store
 
 pytestmark = pytest.mark.services
 
@@ -28,19 +25,20 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture
-def register(project):
-    def register(name, result):
-        return Store(Params(project)).register(
-            name, "source", result.record, result.verdict, lambda: Path(result.out)
-        )
+def register(project, tmp_path):
+    def register(name, source, out=None, **options):
+        return services.register(project, name, source, out or tmp_path / "out", **options)
 
+    mlflow.set_tracking_uri(f"sqlite:///{project}/mlflow.db".replace("%", "%25"))
+    os.environ.pop("MLFLOW_TRACKING_URI")
     yield register
     mlflow.set_tracking_uri(None)
 
 
-def test_a_causal_model_answers_each_text(register, converted):
-    result, name = converted(EXAMPLE.folder.name), "it's \"v1.1\" 100% ' OR name != '"
-    version = register(name, result)
+def test_a_causal_model_answers_each_text(register):
+    name = "it's \"v1.1\" 100% ' OR name != '"
+    result = register(name, EXAMPLE.source, expect=EXAMPLE.expected)
+    version = result.version
     greedy = EXAMPLE.facts["greedy"]
     model = mlflow.pyfunc.load_model(version.uri)
     assert model.predict([row["prompt"] for row in greedy]) == [row["text"] for row in greedy]
@@ -65,26 +63,24 @@ def test_a_causal_model_answers_each_text(register, converted):
     assert "Parity passed" in mlflow.artifacts.load_text(
         f"runs:/{page.run_id}/conversion/report.html"
     )
-    stored = Path(mlflow.artifacts.download_artifacts(version.uri), "model", "model.safetensors")
-    assert stored.samefile(f"{result.out}/model.safetensors")
-    assert not register(name, result).is_new
+    assert not register(name, EXAMPLE.source).version.is_new
 
 
 def test_editing_the_folder_leaves_the_version_as_it_was(register, tmp_path):
     out = tmp_path / "out"
-    version = register("edited", unshard.convert(EXAMPLE.source, out))
+    version = register("edited", EXAMPLE.source).version
     stored = Path(mlflow.artifacts.download_artifacts(version.uri), "model")
-    for name in ("config.json", "tokenizer.json", "README.md"):
+    for name in ("config.json", "tokenizer.json", "README.md", "model.safetensors"):
         before = (out / name).read_bytes()
         (out / name).write_text("{}")
         assert (stored / name).read_bytes() == before
-    assert not (out / "model.safetensors").stat().st_mode & 0o222
 
 
-def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register, converted):
-    out = converted("t5x-umt5").out
+def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register):
+    result = register("umt5", case("t5x-umt5").source, **case("t5x-umt5").options)
+    out = result.out
     texts = ["the quick fox", "hello"]
-    answers = mlflow.pyfunc.load_model(register("umt5", converted("t5x-umt5")).uri).predict(texts)
+    answers = mlflow.pyfunc.load_model(result.version.uri).predict(texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     for text, answer in zip(texts, answers, strict=True):
         ids = load_model(out).generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=256)
@@ -92,10 +88,8 @@ def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register, 
 
 
 def test_an_encoder_gives_a_vector_for_each_text(register, tmp_path):
-    result = unshard.convert(case("t5x-t5-1-0-tied").source, tmp_path / "out", encoder_only=True)
-    vectors = mlflow.pyfunc.load_model(register("encoder", result).uri).predict(
-        ["a", "the fox", "a"]
-    )
+    result = register("encoder", case("t5x-t5-1-0-tied").source, encoder_only=True)
+    vectors = mlflow.pyfunc.load_model(result.version.uri).predict(["a", "the fox", "a"])
     assert len(vectors) == 3 and vectors[0] == vectors[2] != vectors[1]
     assert len(vectors[0]) == load_model(result.out).config.d_model
 
@@ -104,11 +98,10 @@ def test_the_alias_follows_the_highest_proven_step(register, tmp_path):
     run_folder = services.t5x_run(tmp_path / "run")
 
     def step(number, weights, **options):
-        source = services.save_step(run_folder, f"checkpoint_{number}", weights)
-        version = register(
-            "steps", unshard.convert(source, tmp_path / f"out{len(options)}-{number}", **options)
-        )
-        shutil.rmtree(source)
+        source = run_folder / f"checkpoint_{number}"
+        if not source.exists():
+            services.save_step(run_folder, source.name, weights)
+        version = register("steps", source, overwrite=True, **options).version
         return version.number, mlflow.MlflowClient().get_model_version_by_alias(
             "steps", "champion"
         ).tags["training_step"]
@@ -124,19 +117,17 @@ def test_the_alias_follows_the_highest_proven_step(register, tmp_path):
     ]
 
 
-def test_a_crash_before_the_last_call_leaves_no_version(register, converted, monkeypatch):
+def test_a_crash_before_the_last_call_leaves_no_version(register, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            mlflow.MlflowClient,
-            "finalize_logged_model",
-            lambda *_: signal.raise_signal(signal.SIGINT),
+            mlflow.MlflowClient, "finalize_logged_model", Mock(side_effect=KeyboardInterrupt)
         )
-        register("crashed", converted("t5x-umt5"))
+        register("crashed", EXAMPLE.source)
     assert not mlflow.search_model_versions(filter_string="name = 'crashed'")
-    assert register("crashed", converted("t5x-umt5")).number == 1
+    assert register("crashed", EXAMPLE.source).version.number == 1
 
 
-def test_through_a_tracking_server_and_served(register, converted, tmp_path, monkeypatch):
+def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
     tracking, serving = free_port(), free_port()
     command = ["mlflow", "server", "--host", "127.0.0.1", "--port", tracking, "--workers", "1"]
     with background(
@@ -144,9 +135,9 @@ def test_through_a_tracking_server_and_served(register, converted, tmp_path, mon
     ) as server:
         eventually(lambda: answers(f"http://127.0.0.1:{tracking}/health"), server)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{tracking}")
-        version = register("remote", converted(EXAMPLE.folder.name))
+        version = register("remote", EXAMPLE.source).version
         assert (version.number, version.alias) == (1, "champion")
-        assert not register("remote", converted(EXAMPLE.folder.name)).is_new
+        assert not register("remote", EXAMPLE.source).version.is_new
         command = [
             "mlflow",
             "models",
@@ -167,5 +158,5 @@ def test_through_a_tracking_server_and_served(register, converted, tmp_path, mon
     stored = [p for p in tmp_path.rglob("*") if p.is_file() and p.suffix != ".log"]
     assert not any(b"hunter2" in path.read_bytes() for path in stored)
     with pytest.raises(ConnectionError, match="MLflow at http://127") as failure:
-        register("remote", converted(EXAMPLE.folder.name))
+        register("remote", EXAMPLE.source)
     assert "hunter2" not in str(failure.value)

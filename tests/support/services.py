@@ -4,12 +4,18 @@ import json
 import shutil
 import sys
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import mlflow
 
 from tests.support.cases import case
 from tests.support.commands import run
+from unshard.pipeline import release
+from unshard.pipeline.conversion import Steps
+from unshard.pipeline.options import Options
+from unshard.pipeline.params import Params
+from unshard.registry import open_store
 
 LOOK = """
 import json
@@ -28,6 +34,13 @@ print(mlflow.pyfunc.load_model(uri).predict([text])[0])
 
 def registry(folder):
     return mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+
+
+def register(folder, name, source, out, **options):
+    """What `unshard run` does, without Prefect."""
+    add_version = partial(open_store(Params(folder)).register, name)
+    steps = Steps(publish=partial(release.publish, register=add_version))
+    return steps.run(str(source), str(out), Options(**options), folder)
 
 
 def versions(folder, name):

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from unshard.errors import UsageError
 
+DATABASE, ARTIFACTS = "mlflow.db", "mlruns"  # in the working folder
 _NOT_IN_NAMES = re.compile(r"[/:@\x00-\x1f]")
 
 
 def tracking_uri(folder: Path) -> str:
-    database = str(folder / "mlflow.db").replace("%", "%25").replace("?", "%3F")
+    database = str(folder / DATABASE).replace("%", "%25").replace("?", "%3F")
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
 
 

@@ -18,6 +18,7 @@ from unshard.pipeline.record import Record
 from unshard.registry import unshard_loader
 
 WEIGHTS = "model"
+LOADER_FILES = {"MLmodel", "code"}
 
 
 def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str) -> None:

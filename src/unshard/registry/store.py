@@ -1,86 +1,86 @@
-"""Runs, model versions and the alias."""
+"""Runs and model versions."""
 
-import hashlib
-import logging
-import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import mlflow
-from filelock import FileLock
 from mlflow.entities import Param
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.uri import is_local_uri
 
 from unshard.errors import UsageError
-from unshard.parity.verdict import PROOFS, Proof, Verdict
-from unshard.pipeline import progress
+from unshard.parity.verdict import PROOFS, Verdict
+from unshard.pipeline import progress, recognition
 from unshard.pipeline.params import Params
 from unshard.pipeline.record import Description, Record
-from unshard.pipeline.workspace import copy_sharing_weights
-from unshard.privacy import without_credentials
-from unshard.registry import labels, package, provenance
-from unshard.registry.address import require_name, tracking_uri
+from unshard.pipeline.release import Proven, Version
+from unshard.registry import alias, labels, package, provenance, queries
+from unshard.registry.address import ARTIFACTS, require_name, tracking_uri
+from unshard.registry.session import session
+from unshard.registry.stored import StoredModel
+from unshard.sources.standing import Run, Standing, standing
 
 
 @dataclass(frozen=True)
-class Version:
-    name: str
-    number: int
-    is_new: bool
-    alias: str | None  # if this version holds it
-
-    @property
-    def uri(self) -> str:
-        return f"models:/{self.name}/{self.number}"
+class Registered:
+    record: Record
+    config: dict[str, Any]
+    created: float  # in seconds since 1970
 
 
 class Store:
     def __init__(self, params: Params) -> None:
         self._settings = params.registry
-        self._artifacts = params.folder / "mlruns"
-        self._uri = tracking_uri(params.folder)
+        self._folder = params.folder
         if not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]+", self._settings.alias, re.ASCII):
             raise UsageError(f"MLflow does not take {self._settings.alias!r} as an alias.")
-        key = hashlib.sha256(self._uri.encode()).hexdigest()[:16]
-        self._lock = FileLock(Path(tempfile.gettempdir(), f"unshard-{os.getuid()}-{key}.lock"))
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the task retries too
-        for name in ("mlflow", "alembic"):
-            logging.getLogger(name).setLevel(logging.WARNING)
 
     def has(self, name: str, fingerprint: str) -> bool:
-        with self._session() as client:
-            return bool(_matching(client, name, fingerprint, "none"))
+        with session(self._folder) as client:
+            return bool(queries.versions(client, name, fingerprint=fingerprint))
 
-    def register(
-        self, name: str, source: str, record: Record, verdict: Verdict, folder: Callable[[], Path]
-    ) -> Version:
-        """The same fingerprint gives the same version, unless its proof is weaker than this one."""
+    def find(self, name: str, fingerprint: str) -> Registered | None:
+        with session(self._folder) as client:
+            for version in queries.versions(client, name, fingerprint=fingerprint):
+                stored = self._stored(client, version)
+                if record := stored.record():
+                    return Registered(record, stored.config(), version.creation_timestamp / 1000)
+        return None
+
+    def register(self, name: str, proven: Proven) -> Version:
+        """The same files give the same version, unless its proof is weaker than this one."""
         require_name(name)
-        with progress.step("register"), self._session() as client:
+        with progress.step("register"), session(self._folder) as client:
             created = None
-            if not (versions := _matching(client, name, record.fingerprint, verdict.proof)):
-                created = self._create(client, name, source, record, verdict, folder())
+            if not (version := self._twin(client, name, proven)):
+                created = self._create(client, name, proven)
                 # The lock holds on one machine. Between machines, the lower number wins.
-                versions = _matching(client, name, record.fingerprint, verdict.proof) or [created]
-                if int(versions[0].version) != int(created.version):
+                version = self._twin(client, name, proven, below=int(created.version)) or created
+                if version is not created:
                     client.delete_model_version(name, created.version)
-                    created = None
-            version = versions[0]
-            alias = self._settings.alias if self._move_alias(client, version) else None
-            return Version(name, int(version.version), created is not None, alias)
+            held = self._alias(client, name)
+            held.offer(version, self._standing(proven))
+            number, fingerprint = int(version.version), version.tags["fingerprint"]
+            holds = self._settings.alias if held.holder() == number else None
+            return Version(name, number, fingerprint, version is created, holds)
+
+    def follow(self, name: str, run: Run) -> int | None:
+        """After a rollback, moves the alias back, and returns the version that it went to."""
+        with session(self._folder) as client:
+            try:
+                before = (held := self._alias(client, name)).holder()
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                return None
+            held.follow(self._from_here(run))
+            return None if held.holder() == before else held.holder()
 
     def log_failure(
         self, name: str, about: Description, verdict: Verdict, report: str | None
     ) -> None:
-        with self._session() as client:
+        with session(self._folder) as client:
             run = self._start_run(client, name, about, verdict, labels.tags(about, verdict))
             client.log_batch(run.run_id, metrics=labels.metrics(about, verdict))
             if report:
@@ -89,52 +89,98 @@ class Store:
                 )
             client.set_terminated(run.run_id, "FAILED")
 
-    @contextmanager
-    def _session(self) -> Iterator[Any]:
-        """Under a lock, since two first runs would otherwise race to create the database."""
-        try:
-            with self._lock:
-                mlflow.set_tracking_uri(self._uri)  # the client asks the global one for models
-                yield mlflow.MlflowClient(self._uri)
-        except MlflowException as error:
-            message = without_credentials(f"MLflow at {self._uri} failed: {error.message}")
-            is_passing = error.get_http_status_code() >= 500 or error.get_http_status_code() == 429
-            raise (ConnectionError if is_passing else PermissionError)(message) from None
+    def _twin(self, client: Any, name: str, proven: Proven, below: int | None = None) -> Any:
+        """The oldest version that holds this model. One that no longer does is marked."""
+        record, tags = proven.record, labels.tags(proven.record, proven.verdict)
+        enough = list(PROOFS)[list(PROOFS).index(proven.verdict.proof) :]
+        for version in queries.versions(client, name, size_bytes=tags["size_bytes"]):
+            has_fingerprint = version.tags.get("fingerprint") == record.fingerprint
+            is_near = has_fingerprint or version.tags.get("training_step") == tags.get(
+                "training_step"
+            )
+            is_older = below is None or int(version.version) < below
+            if not (is_near and is_older and version.tags.get("proof") in enough):
+                continue
+            stored = self._stored(client, version)
+            listed = stored.record()
+            if listed and not recognition.behaves_alike(listed, record):
+                continue
+            if listed and stored.is_intact(listed):
+                return version
+            client.set_model_version_tag(name, version.version, "verdict", queries.DAMAGED)
+        return None
+
+    def _alias(self, client: Any, name: str) -> alias.Alias:
+        return alias.Alias(
+            client,
+            name,
+            self._settings.alias,
+            lambda version: self._stored(client, version).record(),
+        )
+
+    def _stored(self, client: Any, version: Any) -> StoredModel:
+        location = client.get_model_version_download_uri(version.name, version.version)
+        return StoredModel(location, self._folder / ".unshard")
+
+    def _standing(self, proven: Proven) -> Standing:
+        """As it is now: the run may have gone on during the conversion."""
+        planned = proven.planned
+        found = standing(planned.source, planned.checkpoint)
+        return replace(found, run=self._from_here(found.run))
+
+    def _from_here(self, run: Run) -> Run:
+        """A run inside the working folder stays the same run when that folder moves."""
+        path, here = Path(run.address), self._folder.resolve()
+        return (
+            replace(run, address=str(path.relative_to(here))) if path.is_relative_to(here) else run
+        )
 
     def _start_run(
-        self, client: Any, name: str, about: Description, verdict: Verdict, tags: dict[str, str]
+        self,
+        client: Any,
+        name: str,
+        about: Description,
+        verdict: Verdict,
+        tags: dict[str, str],
+        **hidden: str,
     ) -> Any:
         experiment = client.get_experiment_by_name(self._settings.experiment)
         if experiment is None:
-            local = self._artifacts.as_uri() if self._uri.startswith("sqlite:") else None
+            is_local = tracking_uri(self._folder).startswith("sqlite:")
+            local = (self._folder / ARTIFACTS).as_uri() if is_local else None
             experiment = client.get_experiment(
                 client.create_experiment(self._settings.experiment, local, labels.EXPERIMENT_TAGS)
             )
         title = name if about.step is None else f"{name}, step {about.step}"
-        run = client.create_run(experiment.experiment_id, run_name=title, tags=tags).info
+        run = client.create_run(experiment.experiment_id, run_name=title, tags=tags | hidden).info
         settings = tags | {"model": name, "tolerance": verdict.tolerance, "device": verdict.device}
         client.log_batch(
             run.run_id, params=[Param(k, str(v)) for k, v in settings.items() if v is not None]
         )
         return run
 
-    def _create(
-        self, client: Any, name: str, source: str, record: Record, verdict: Verdict, folder: Path
-    ) -> Any:
+    def _create(self, client: Any, name: str, proven: Proven) -> Any:
+        record, verdict, folder = proven.record, proven.verdict, proven.local_folder()
         tags = (
             labels.tags(record, verdict)
             | {"fingerprint": record.fingerprint}
-            | provenance.describe(source)
+            | provenance.describe(str(proven.planned.source))
         )
-        run = self._start_run(client, name, record, verdict, tags)
+        run = self._start_run(
+            client, name, record, verdict, tags, **alias.run_tags(self._standing(proven))
+        )
         status = "FAILED"
         try:
-            client.log_artifacts(run.run_id, str(folder / "conversion"), "conversion")
+            for report in (name for name in record.reports if name.startswith("conversion/")):
+                client.log_artifact(run.run_id, str(folder / report), "conversion")
             model = client.create_logged_model(
                 run.experiment_id, re.sub(r"[^\w-]", "_", name), run.run_id
             )
             client.log_batch(run.run_id, metrics=labels.metrics(record, verdict, model.model_id))
-            _log_model(client, model, folder, record)
+            with tempfile.TemporaryDirectory() as stage:
+                package.write(Path(stage), folder, record, run.run_id, model.model_id)
+                client.log_model_artifacts(model.model_id, stage)
+            StoredModel(model.artifact_location, self._folder).write(folder, record.own_files)
             client.finalize_logged_model(model.model_id, "READY")
             try:
                 client.create_registered_model(name)
@@ -154,41 +200,3 @@ class Store:
             return version
         finally:
             client.set_terminated(run.run_id, status)
-
-    def _move_alias(self, client: Any, version: Any) -> bool:
-        if version.tags.get("verdict") != "passed":
-            return False
-        holder = client.get_registered_model(version.name).aliases.get(self._settings.alias)
-        rival = holder and client.get_model_version(version.name, holder)
-        if rival and _seniority(rival) > _seniority(version):
-            return False
-        client.set_registered_model_alias(version.name, self._settings.alias, version.version)
-        return True
-
-
-def _seniority(version: Any) -> tuple[int, int]:
-    step = version.tags.get("training_step", "")
-    return int(step) if step.isdecimal() else -1, int(version.version)
-
-
-def _matching(client: Any, name: str, fingerprint: str, proof: Proof) -> list[Any]:
-    """Oldest first. The name is compared here, so that it never becomes part of a query."""
-    enough = list(PROOFS)[list(PROOFS).index(proof) :]
-    query = f"tags.fingerprint = '{re.sub('[^0-9a-f]', '', fingerprint)}'"
-    versions = [v for v in client.search_model_versions(query) if v.name == name]
-    return sorted(
-        (v for v in versions if v.tags.get("proof") in enough), key=lambda v: int(v.version)
-    )
-
-
-def _log_model(client: Any, model: Any, folder: Path, record: Record) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        stage = Path(scratch)
-        package.write(stage, folder, record, model.source_run_id, model.model_id)
-        client.log_model_artifacts(model.model_id, str(stage))
-    if is_local_uri(model.artifact_location, is_tracking_or_registry_uri=False):
-        stored = Path(local_file_uri_to_path(model.artifact_location))
-        copy_sharing_weights(folder, stored / package.WEIGHTS)
-    else:
-        repository = get_artifact_repository(model.artifact_location)
-        repository.log_artifacts(str(folder), package.WEIGHTS)

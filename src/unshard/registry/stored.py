@@ -1,0 +1,80 @@
+"""The files of a registered version."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
+
+from unshard.containers.documents import read_json
+from unshard.containers.place import Place, open_place
+from unshard.errors import Refusal
+from unshard.pipeline import files, record
+from unshard.pipeline.record import Record
+from unshard.registry.package import LOADER_FILES, WEIGHTS
+
+
+class StoredModel:
+    def __init__(self, location: str, scratch: Path) -> None:
+        """Files from a server pass through `scratch`, one at a time."""
+        self._repository = get_artifact_repository(location)
+        is_local = is_local_uri(location, is_tracking_or_registry_uri=False)
+        self._folder = Path(local_file_uri_to_path(location)) if is_local else None
+        self._scratch = scratch
+
+    def write(self, folder: Path, names: list[str]) -> None:
+        """Only these files, and in a copy that no write to `folder` can reach."""
+        for name in (Path(name) for name in names):
+            if self._folder:
+                files.copy(folder / name, self._folder / WEIGHTS / name)
+            else:
+                self._repository.log_artifact(
+                    str(folder / name), (WEIGHTS / name).parent.as_posix()
+                )
+
+    def record(self) -> Record | None:
+        with suppress(Refusal), self._holding(record.RECORD) as folder:
+            return Record.read(folder)
+        return None
+
+    def config(self) -> dict[str, Any]:
+        with suppress(Refusal), self._holding("config.json") as folder:
+            return read_json(folder / "config.json")
+        return {}
+
+    def is_intact(self, listed: Record) -> bool:
+        """Whether it can load, and holds the recorded bytes and nothing besides."""
+        present = self._names(WEIGHTS)
+        if not (
+            present - {"conversion"} <= set(listed.own_files) and self._names("") >= LOADER_FILES
+        ):
+            return False
+        groups = [list(listed.files)] if self._folder else [[name] for name in listed.files]
+        try:
+            for names in groups:
+                with self._holding(*names) as folder:
+                    if not record.checksums(folder, names).items() <= listed.files.items():
+                        return False
+        except Refusal:
+            return False
+        return True
+
+    def _names(self, folder: str) -> set[str]:
+        return {Path(entry.path).name for entry in self._repository.list_artifacts(folder or None)}
+
+    @contextmanager
+    def _holding(self, *names: str) -> Iterator[Place]:
+        """A model folder that has these files, as far as the version has them."""
+        if self._folder:
+            yield open_place(self._folder / WEIGHTS)
+            return
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            for path in (Path(WEIGHTS, name) for name in names):
+                if path.name in self._names(path.parent.as_posix()):
+                    self._repository.download_artifacts(path.as_posix(), folder)
+            yield open_place(Path(folder, WEIGHTS))
