@@ -1,5 +1,6 @@
-"""Prefect flows: the order of the tasks, fan-out and serving."""
+"""Prefect flows: one conversion, many, and the schedule."""
 
-from unshard.privacy import switch_telemetry_off
+from unshard.privacy import telemetry_off
 
-switch_telemetry_off()
+with telemetry_off():
+    import prefect  # noqa: F401

@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prefect import flow
 from prefect.futures import wait
 
 from unshard.flows import cluster
-from unshard.flows.conversion import Outcome, convert_and_register
-from unshard.pipeline.conversion import Conversion, OwnFolder
+from unshard.flows.conversion import convert_and_register
+from unshard.flows.discreet import flow
+from unshard.pipeline.conversion import Steps
+from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Model, Params
+from unshard.pipeline.release import Result
 from unshard.tasks.common import step
 
 
 def convert_each(
     models: list[Model], params: Params, out: str | None = None
-) -> Iterator[tuple[Model, Outcome | Exception]]:
+) -> Iterator[tuple[Model, Result | Exception]]:
     if params.cluster.scheduler and len(models) > 1:
         requests = [(model.source, model.name, model.options) for model in models]
         cluster.placed(convert_on_workers, params)(requests, str(params.folder))
@@ -27,7 +29,7 @@ def convert_each(
             yield model, error
 
 
-@flow(name="unshard-batch", persist_result=False)
+@flow("unshard-batch")
 def convert_on_workers(requests: list[tuple[str, str, dict[str, Any]]], folder: str) -> None:
     """Each model is built and proven on one worker. The main flow then finds its folder ready
     and registers it, so that workers need no access to MLflow."""
@@ -38,5 +40,4 @@ def convert_on_workers(requests: list[tuple[str, str, dict[str, Any]]], folder: 
 def convert_model(source: str, name: str, options: dict[str, Any], folder: str) -> None:
     params = Params(folder)
     out = OwnFolder(params.folder / "models", name)
-    with Conversion(source, out, params.options(options), params.folder) as conversion:
-        conversion.steps()
+    Steps().run(source, out, params.options(options), params.folder)

@@ -16,6 +16,8 @@ import urllib.request
 from contextlib import suppress
 from http.client import HTTPException
 
+from unshard.privacy import TELEMETRY_OFF
+
 HOST = "127.0.0.1"
 START_SECONDS = 300
 STOP_SECONDS = 3
@@ -44,7 +46,7 @@ class Server:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | environment,
+            env=TELEMETRY_OFF | dict(os.environ) | environment,
             start_new_session=True,
         )
 

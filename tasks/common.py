@@ -4,8 +4,9 @@ import errno
 import html
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
 
@@ -17,6 +18,7 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import opaque
 
 from unshard.pipeline import progress
 
@@ -41,6 +43,11 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
         retry_delay_seconds=RETRY_SECONDS,
         retry_condition_fn=lambda task, task_run, state: is_passing_fault(state.data),
     )
+
+
+def chained(task: Task[..., R]) -> Callable[..., R]:
+    """Prefect links a task to the one that made its argument. It need not walk through it."""
+    return lambda *values, **more: task(*map(opaque, values), **more)
 
 
 def is_passing_fault(error: object) -> bool:
@@ -70,10 +77,11 @@ def progress_bar(step_name: str) -> Iterator[None]:
     update_progress_artifact(artifact, 100)
 
 
-def show_table(key: str, title: str, rows: list[dict[str, Any]]) -> None:
-    cut = f" (the first {MOST_ROWS} of {len(rows)})" if len(rows) > MOST_ROWS else ""
-    cells = [{column: str(value) for column, value in row.items()} for row in rows[:MOST_ROWS]]
-    create_table_artifact(cells, key=key, description=title + cut)
+def show_table(key: str, title: str, rows: Iterable[dict[str, Any]]) -> None:
+    first = islice(rows, MOST_ROWS + 1)
+    cells = [{column: str(value) for column, value in row.items()} for row in first]
+    cut = f" (the first {MOST_ROWS})" if len(cells) > MOST_ROWS else ""
+    create_table_artifact(cells[:MOST_ROWS], key=key, description=title + cut)
 
 
 def show_text(key: str, heading: str, text: str) -> None:

@@ -1,20 +1,34 @@
 """Step 5: the gate."""
 
+from prefect import get_run_logger
+
 from unshard.errors import ParityFailure
-from unshard.parity.verdict import PROOFS
-from unshard.pipeline.conversion import Conversion
+from unshard.parity.verdict import PROOFS, Verdict
+from unshard.pipeline import release
+from unshard.pipeline.build import Built
+from unshard.pipeline.params import Params
+from unshard.pipeline.release import Proven
+from unshard.registry import open_store
 from unshard.tasks.common import progress_bar, show_table, show_text, step
 
 
 @step("parity")
-def check_parity(conversion: Conversion) -> None:
+def check_parity(built: Built, name: str, params: Params) -> Proven:
     try:
         with progress_bar("parity"):
-            conversion.check_parity()
+            proven = release.prove(built)
     except ParityFailure as failure:
         show_text("parity-verdict", "Parity failed", str(failure))
+        try:
+            open_store(params).log_failure(name, built.record, failure.verdict, failure.report)
+        except OSError as error:  # the verdict must not be lost behind this
+            get_run_logger().warning("The failed run could not be logged: %s", error)
         raise
-    verdict = conversion.verdict
+    _show(proven.verdict)
+    return proven
+
+
+def _show(verdict: Verdict) -> None:
     if verdict.proof == "none":
         show_text("parity-verdict", "Unproven", "Parity was switched off.")
         return

@@ -1,22 +1,18 @@
-"""Step 6: the MLflow run and model version."""
+"""Step 6: the MLflow run and model version, and then OUT."""
 
-from typing import TYPE_CHECKING
-
-from unshard.pipeline.conversion import Conversion
+from unshard.pipeline import release
 from unshard.pipeline.params import Params
+from unshard.pipeline.release import Proven, Result, Version
+from unshard.registry import open_store
 from unshard.tasks.common import show_text, step
-
-if TYPE_CHECKING:
-    from unshard.registry.store import Version
 
 
 @step("MLflow registration")
-def register(conversion: Conversion, name: str, params: Params) -> "Version":
-    from unshard.registry.store import Store  # a refusal should not wait for MLflow's import
+def register(proven: Proven, name: str, params: Params) -> Result:
+    def add_version(proven: Proven) -> Version:
+        version = open_store(params).register(name, proven)
+        heading = "Registered" if version.is_new else "Already registered"
+        show_text("model-version", heading, version.uri)
+        return version
 
-    source, record, verdict = str(conversion.job.source), conversion.record, conversion.verdict
-    version = Store(params).register(name, source, record, verdict, conversion.finished_folder)
-    show_text(
-        "model-version", "Registered" if version.is_new else "Already registered", version.uri
-    )
-    return version
+    return release.publish(proven, add_version)

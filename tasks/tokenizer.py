@@ -1,9 +1,6 @@
 """Step 4: writes the tokenizer, the configs and the record."""
 
-from unshard.pipeline.conversion import Conversion
+from unshard.pipeline import build
 from unshard.tasks.common import step
 
-
-@step("tokenizer export")
-def export_tokenizer(conversion: Conversion) -> None:
-    conversion.export_tokenizer()
+export_tokenizer = step("tokenizer export")(build.finish)

@@ -1,0 +1,88 @@
+"""What the watcher remembers of each step: its outcome, and the state of all that it read."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from unshard.containers.place import Place, open_place
+from unshard.containers.store import Store
+from unshard.pipeline import planning
+from unshard.pipeline.params import Model, Params
+from unshard.pipeline.planning import Planned
+from unshard.privacy import without_credentials
+
+
+@dataclass(frozen=True)
+class Entry:
+    stamp: str = ""
+    inputs: list[list[str]] | None = None  # host and path of each; 0.1.0 did not note them
+    fingerprint: str | None = None  # of its version
+    attempts: int = 0
+
+
+class Memory:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._entries: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {}
+
+    def __getitem__(self, step: Model) -> Entry:
+        return Entry(**self._entries.get(_key(step), {}))
+
+    def __setitem__(self, step: Model, entry: Entry) -> None:
+        self._entries[_key(step)] = asdict(entry)
+        self._file.with_suffix(".new").write_text(json.dumps(self._entries, indent=2))
+        self._file.with_suffix(".new").replace(self._file)
+
+
+@dataclass(frozen=True)
+class Survey:
+    inputs: list[list[str]]
+    planned: Planned | None  # unless it is refused
+
+
+def survey(step: Model, params: Params) -> Survey:
+    """Reads the step as a conversion would, to learn which other files bear on it."""
+    source, planned = planning.open_source(step.source, near=params.folder), None
+    options = params.options(step.options)
+    with suppress(Exception):  # the conversion will meet the same, and report it
+        planned = planning.plan(planning.load(source, options))
+    if options.expect:
+        open_place(options.expect, source.inputs).find()
+    own, noted = f"{source.path}/", {(_host(s), path) for s, path in source.inputs.paths()}
+    # The step's own files are always watched, and the folders above it change with each new step.
+    outside = [
+        [host, path]
+        for host, path in sorted(noted)
+        if host != _host(source.store)
+        or not (f"{path}/".startswith(own) or own.startswith(f"{path}/"))
+    ]
+    return Survey(outside, planned)
+
+
+def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
+    """Changes with the step's files, with those other files, and with its options."""
+    files = [(path, found.stamp, found.touched) for path, found in open_place(step.source).walk()]
+    others = [
+        (found.stamp, found.touched) if (found := place.find()) else place.names()
+        for place in places(step, inputs)
+    ]
+    options = without_credentials(params.options(step.options))
+    return hashlib.sha256(repr([files, others, options]).encode()).hexdigest()
+
+
+def places(step: Model, inputs: list[list[str]]) -> list[Place]:
+    """Opened with the credentials of the step's own addresses."""
+    typed = (step.source, step.options.get("tokenizer"), step.options.get("expect"))
+    roots = {_host(place.store): place for place in map(open_place, filter(None, ("/", *typed)))}
+    return [roots[host].at(path) for host, path in inputs if host in roots]
+
+
+def _host(store: Store) -> str:
+    return without_credentials(store.address("/"))
+
+
+def _key(step: Model) -> str:
+    return f"{step.name}: {without_credentials(step.source)}"
