@@ -139,23 +139,28 @@ def verify(
 
 
 class Stage(StrEnum):
+    IDENTIFY = "identify"
     BUILD = "build"
     PARITY = "parity"
     REGISTER = "register"
 
 
-# dvc.yaml appends the model's options, only so that DVC sees when they change.
+# The dvc.yaml that 0.1.0 wrote appends the model's options, and has no --model.
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def step(
     stage: Stage,
     model: Annotated[
-        str | None, Option(help="A model in params.yaml.", show_default="the DVC stage's")
+        str | None,
+        Option(
+            help="A model in params.yaml, or a stage such as build@NAME.",
+            show_default="the DVC stage's",
+        ),
     ] = None,
 ) -> None:
     """Run one DVC stage of one model in params.yaml."""
     from unshard.cli import running
 
-    name = model or os.environ.get("DVC_STAGE", "").partition("@")[2]
+    name = (model or os.environ.get("DVC_STAGE", "")).rpartition("@")[2]
     if not name:
         raise UsageError("Outside a DVC stage, name the model with --model.")
     running.run_stage(stage, name)

@@ -12,12 +12,12 @@ import typer
 from unshard.cli.failures import printable
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import progress
+from unshard.privacy import without_credentials
 
 if TYPE_CHECKING:
     from unshard.pipeline.api import Inspection
-    from unshard.pipeline.conversion import Result
     from unshard.pipeline.record import Description
-    from unshard.registry.store import Version
+    from unshard.pipeline.release import Result
 
 Rows = list[tuple[str, str]]
 
@@ -68,8 +68,8 @@ def _progress_bars() -> Iterator[None]:
             yield
 
 
-def show_result(result: "Result", source: str, version: "Version | None" = None) -> None:
-    rows = _about(result.record) + _parity(result.verdict)
+def show_result(result: "Result", source: str) -> None:
+    rows, version = _about(result.record) + _parity(result.verdict), result.version
     rows.append(("Folder", result.out + (" (already there)" if result.reused else "")))
     rows.append(("Report", f"{result.out}/conversion/report.html"))
     if version:
@@ -78,7 +78,7 @@ def show_result(result: "Result", source: str, version: "Version | None" = None)
         rows.append(("Registered", version.uri + (f" ({', '.join(marks)})" if marks else "")))
     rows += [("Note", note) for note in result.record.notes]
     if result.verdict.proof == "none":
-        advice = shlex.join(["unshard", "verify", source, result.out])
+        advice = shlex.join(["unshard", "verify", without_credentials(source), result.out])
     elif version:
         advice = f"mlflow.pyfunc.load_model({version.uri!r}), or browse with `unshard ui`"
     else:

@@ -10,18 +10,18 @@ import threading
 from unshard.cli import old_scripts
 from unshard.cli.commands import app
 from unshard.cli.failures import INTERRUPTED, explain
-from unshard.privacy import switch_telemetry_off
+from unshard.privacy import TELEMETRY_OFF
 
 TIDY_SECONDS = 6
 
 
 def main() -> None:
-    switch_telemetry_off()
     gc.set_threshold(200_000, 20, 100)  # imports and plans make millions of lasting objects
     atexit.register(gc.freeze)  # or exiting would walk through them all once more
     sys.setswitchinterval(0.0005)  # so that an import cannot starve the copying threads
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    os.environ.update(TELEMETRY_OFF | dict(os.environ))
     execute(sys.argv[1:])
 
 

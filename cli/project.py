@@ -1,8 +1,11 @@
 """`unshard init`: a folder set up for DVC and Prefect. Files that exist are left as they are."""
 
+import os
+import re
 import subprocess
 import sys
 import textwrap
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,12 +15,12 @@ from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.pipeline.params import FILE, Params
 from unshard.registry.address import as_name, require_name
-from unshard.sources.steps import run_name
+from unshard.sources.save_names import run_name
+from unshard.sources.steps import is_run_folder
 
 _DVC_SETTINGS = {
     "core.analytics": "false",
     "core.check_update": "false",
-    "cache.type": "hardlink,copy",  # with reflink first, DVC makes full copies on ext4
 }
 _IGNORED = ("/.unshard/", "/dvc_plots/", "/mlflow.db*", "/mlruns/", "/models/")
 
@@ -42,11 +45,11 @@ def set_up(folder: Path, source: str | None, name: str | None) -> None:
             _dvc(folder, "config", key, value)
         print("Set up  DVC")
     if has_git:
-        _ignore(folder / ".gitignore")
+        _ignore(folder, _IGNORED)
 
     models = Params(folder).models.values()
     for model in models:
-        _track(folder, model.source)
+        _track(folder, model.source, has_git)
     print(
         "Next    dvc repro"
         if models
@@ -69,26 +72,44 @@ def _entry(folder: Path, source: str, name: str | None) -> str:
     return entry
 
 
-def _track(folder: Path, source: str) -> None:
+def _track(folder: Path, source: str, has_git: bool) -> None:
     """Versions a checkpoint that lies in the project. One elsewhere is only a dependency."""
     path = Path(source)
     if is_remote(source) or not path.exists() or not path.resolve().is_relative_to(folder):
         return
-    if not any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents) if part.name):
-        _dvc(folder, "add", "--", str(path))
-        print(f"Tracked {path.relative_to(folder)} with DVC")
+    if any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents) if part.name):
+        return
+    name = path.relative_to(folder)
+    if obstacle := _obstacle(folder, path):
+        print(f"Left    {name} out of DVC's cache: {obstacle}")
+        if has_git:
+            _ignore(folder, ["/" + re.sub(r"([][*?\\ ])", r"\\\1", name.as_posix())])
+    else:
+        _dvc(folder, "add", "--no-relink", "--", str(path))
+        print(f"Tracked {name} with DVC")
 
 
-def _ignore(file: Path) -> None:
+def _obstacle(folder: Path, path: Path) -> str | None:
+    """The source belongs to the trainer, and DVC takes over what it tracks."""
+    if is_run_folder(open_place(path)):
+        return "training may still write to it. Once that has ended, `dvc add` it."
+    if re.search(r"^cache\.type=.*(hard|sym)link", _dvc(folder, "config", "--list"), re.MULTILINE):
+        return "with this cache.type, DVC would turn it into a read-only link."
+    return None
+
+
+def _ignore(folder: Path, lines: Iterable[str]) -> None:
+    file = folder / ".gitignore"
     present = file.read_bytes() if file.exists() else b""
-    missing = [line.encode() for line in _IGNORED if line.encode() not in present.split()]
+    missing = [line for line in map(os.fsencode, lines) if line not in present.splitlines()]
     if missing:
         separator = b"\n" if present and not present.endswith(b"\n") else b""
         file.write_bytes(present + separator + b"\n".join(missing) + b"\n")
 
 
-def _dvc(folder: Path, *arguments: str) -> None:
+def _dvc(folder: Path, *arguments: str) -> str:
     command = [sys.executable, "-P", "-m", "dvc", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         raise ChildProcessError(f"`dvc {arguments[0]}` failed: {done.stderr.strip()}")
+    return done.stdout

@@ -15,7 +15,9 @@ from unshard.flows import children
 from unshard.flows.server import prefect_api
 from unshard.pipeline import progress
 from unshard.pipeline.params import FILE, Model, Params
+from unshard.registry import open_store
 from unshard.registry.address import require_name, tracking_uri
+from unshard.registry.relocation import follow_move
 
 MLFLOW_PORT = 5000
 
@@ -51,7 +53,7 @@ def run(source: str | None, name: str | None, out: str | None, flags: dict[str, 
         if isinstance(outcome, Exception):
             codes.append(explain(outcome, model.name))
         else:
-            display.show_result(outcome.result, model.source, outcome.version)
+            display.show_result(outcome, model.source)
     return max(codes)
 
 
@@ -69,22 +71,25 @@ def run_stage(stage: str, name: str) -> None:
     params = Params()
     require_name(name)
     stages = Stages(params, name)
-    if stage == "build":
-        with display.showing_progress():
+    with display.showing_progress():
+        if stage == "identify":
+            stages.identify()
+        elif stage == "build":
             stages.build()
-    elif stage == "parity":
-        with display.showing_progress():
+        elif stage == "parity":
             verdict = stages.check_parity()
+        else:
+            result = stages.publish(lambda proven: open_store(params).register(name, proven))
+    if stage == "parity":
         display.show_verdict(verdict)
-    else:
-        from unshard.registry.store import Store
-
-        source = stages.model.source
-        with stages.publishing() as (result, folder):
-            version = Store(params).register(
-                name, source, result.record, result.verdict, lambda: folder
+    elif stage == "register":
+        display.show_result(result, stages.model.source)
+        if not stages.has_built(result.record):
+            print(
+                "The build stage was out of date, so this stage converted again. To have DVC "
+                "notice that itself, delete dvc.yaml and run `unshard init`.",
+                file=sys.stderr,
             )
-        display.show_result(result, source, version)
 
 
 def serve() -> None:
@@ -101,7 +106,9 @@ def serve() -> None:
 
 
 def show_pages() -> None:
-    uri = tracking_uri(Params().folder)
+    folder = Params().folder
+    follow_move(folder)
+    uri = tracking_uri(folder)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         mlflow = None
         if not uri.startswith("http"):

@@ -1,27 +1,40 @@
-# Three stages for each model in params.yaml. `unshard step` learns the model from the stage's
-# name; the options after it are there so that DVC reruns a model when they change.
+# Four stages for each model in params.yaml. $DVC_STAGE ends with the model's name, which in this
+# way never becomes part of a command.
 vars:
   - unshard: env PATH="$PATH:.venv/bin" unshard # also where .venv is not activated
 
 stages:
+  identify:
+    foreach: ${models}
+    do:
+      cmd: ${unshard} step identify --model "$DVC_STAGE"
+      always_changed: true # only unshard knows which other files a checkpoint needs
+      deps:
+        - ${item.source}
+      params:
+        - models
+      outs:
+        - .unshard/identity/${key}/model.json:
+            cache: false
+        - .unshard/identity/${key}/proof.json:
+            cache: false
+
   build:
     foreach: ${models}
     do:
-      cmd: ${unshard} step build -- ${item}
+      cmd: ${unshard} step build --model "$DVC_STAGE"
       deps:
-        - ${item.source}
+        - .unshard/identity/${key}/model.json
       outs:
         - .unshard/work/${key}
 
   parity:
     foreach: ${models}
     do:
-      cmd: ${unshard} step parity -- ${item}
+      cmd: ${unshard} step parity --model "$DVC_STAGE"
       deps:
-        - ${item.source}
+        - .unshard/identity/${key}/proof.json
         - .unshard/work/${key}
-      params:
-        - parity
       outs:
         - reports/${key}/parity.json
       metrics:
@@ -36,10 +49,11 @@ stages:
   register:
     foreach: ${models}
     do:
-      cmd: ${unshard} step register
+      cmd: ${unshard} step register --model "$DVC_STAGE"
       always_changed: true # DVC cannot see the registry
       deps:
         - .unshard/work/${key}
         - reports/${key}/parity.json
       outs:
-        - models/${key}
+        - models/${key}:
+            persist: true # or DVC would delete it, with any files of yours

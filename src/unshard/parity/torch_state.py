@@ -30,7 +30,8 @@ def plain_float32(device: torch.device) -> Iterator[None]:
 def _full_precision() -> Iterator[None]:
     """torch has one switch for each backend and an older one for all. It raises when the older
     is read while they disagree, unless the backends are at full precision."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    backends = [library.matmul for library in libraries]
     each = [backend.fp32_precision for backend in backends]
     for backend in backends:
         backend.fp32_precision = "ieee"
