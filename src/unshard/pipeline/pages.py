@@ -34,7 +34,7 @@ def write_report(file: Path, facts: Facts, verdict: Verdict) -> None:
 
 def is_report(file: Path) -> bool:
     with file.open("rb") as page:
-        return b"<title>Parity " in page.read(200)
+        return b"<title>Parity " in page.read(1000)
 
 
 def card(about: Description, verdict: Verdict) -> bytes:

@@ -124,9 +124,9 @@ def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
     facts = pages.Facts(planned.description, planned.origins, planned.target_manifest())
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
-        numbered = (report.with_stem(f"{report.stem}-{number}") for number in count(2))
+        stem, numbers = report.stem, count(2)
         while report.exists() and not pages.is_report(report):
-            report = next(numbered)
+            report = report.with_stem(f"{stem}-{next(numbers)}")
         pages.write_report(report, facts, verdict)
     except OSError as error:  # the verdict matters more than its page
         message = f"{verdict.first_difference()} No report could be written: {error}"

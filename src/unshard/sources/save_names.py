@@ -59,7 +59,7 @@ def run_name(source: Place) -> str:
         name = re.sub(r"(\.nemo|\.ckpt|\.tar(\.gz)?|\.tgz)$", "", source.name)
         if is_lightning(source.name) or re.search(r"--\w+=", name):
             # All before the first pair. NeMo 2's recipes start with the pair `model_name=0`.
-            name = re.sub(r"_step=\d+(?![\d.]).*|(^|-+)\w+=.*", "", name, count=1)
+            name = re.sub(r"^(\w+)_step=\d+$|(^|-+)\w+=.*", r"\1", name, count=1)
         if name and not _NOT_A_NAME.fullmatch(source.name):
             return name
         source = source.parent

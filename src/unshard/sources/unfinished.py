@@ -24,9 +24,11 @@ def is_marked_unfinished(save: Place) -> bool:
     """In its name, or with a file beside it."""
     if save_names.UNFINISHED.fullmatch(save.name):
         return save_names.is_save(save.name) or save_names.is_save(save.name.partition(".")[0])
+    if not (save_names.is_lightning(save.name) or save.name.endswith((".ckpt", ".nemo", "-last"))):
+        return False
     folder = save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
     stem = re.sub(r"(-EMA)?(\.ckpt|\.nemo)?$", "", save.name)
-    return bool(stem) and (folder / f"{stem}-unfinished").is_file()
+    return (folder / f"{stem}-unfinished").is_file()
 
 
 def first_committed(run: Place) -> int | None:

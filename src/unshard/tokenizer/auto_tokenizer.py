@@ -28,6 +28,7 @@ class Answer(TypedDict):
     extra_tokens: list[str]
     options: dict[str, Any]
     input_names: list[str]
+    left_out: list[str]  # names of tokens that the class would have made up
 
 
 def ask(name: object, files: Mapping[str, bytes]) -> Answer:
@@ -56,7 +57,7 @@ def _answer(folder: Path) -> Answer | str:
         )
 
     try:
-        loaded = load()
+        loaded, invented = load(), []
         if (folder / "tokenizer.json").exists():
             # A class appends its default tokens even if no file has them. No model has their rows.
             saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -78,6 +79,7 @@ def _answer(folder: Path) -> Answer | str:
             extra_tokens=list(map(str, loaded.extra_special_tokens)),
             options={name: getattr(loaded, name) for name in _OPTIONS},
             input_names=loaded.model_input_names,
+            left_out=invented,
         )
     except Exception as error:
         return f"{type(error).__name__}: {error}".replace(str(folder), "its folder")[:300]

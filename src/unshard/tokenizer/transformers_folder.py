@@ -103,6 +103,11 @@ def _notes(
     notes = []
     if others := sorted(set(answer["input_names"]) - set(INPUT_NAMES)):
         notes.append(f"The tokenizer no longer returns {', '.join(others)}: the model takes none.")
+    if answer["left_out"] and not follows_file:
+        names = ", ".join(answer["left_out"])
+        notes.append(
+            f"The tokenizer's class would add a {names} that no file has. It was left out."
+        )
     texts = (t for t in AWKWARD_TEXTS if saved and saved.encode(t).ids != loaded.encode(t).ids)
     if (text := next(texts, None)) is not None:
         choice = "AutoTokenizer was followed. To follow the file, name it with --tokenizer."
