@@ -75,9 +75,8 @@ def test_finished_shards_are_kept_unless_the_source_changed(changed, tmp_path, m
     times = {
         name: (tmp_path / ".out.partial" / "model" / name).stat().st_mtime_ns for name in finished
     }
-    if changed:
-        chunk = source / "model_weights" / "model.embedding.word_embeddings.weight" / "0.0"
-        chunk.write_bytes(chunk.read_bytes()[4:] + bytes(4))
+    for chunk in source.glob("model_weights/*/[0-9]*") if changed else ():
+        sources.rewrite_keeping_size_and_time(chunk, lambda data: data[4:] + data[:4])
 
     result = unshard.convert(source, tmp_path / "out", **options)
     assert result.record == unshard.convert(source, tmp_path / "fresh", **options).record

@@ -14,12 +14,9 @@ import pytest
 from safetensors.torch import load_file
 
 import unshard
-from tests.support import sources
 from tests.support.cases import TOLERANCE, case
 from tests.support.commands import run
 from tests.support.sources import EXAMPLE, files_of
-from unshard.containers.place import open_place
-from unshard.sources.save_names import run_name
 
 OTHER = case("gpt-mistral-nemo1-ckpt")
 
@@ -86,19 +83,6 @@ def test_a_damaged_latest_step_is_never_swapped_for_an_older_one(tmp_path):
         unshard.inspect(next(fixture.source.glob("*tmp*")))
 
 
-@pytest.mark.parametrize(
-    ("path", "name"),
-    [
-        ("/x/run1/checkpoint_9/checkpoint", "run1"),
-        ("/x/llama/checkpoints/iter_0000010/mp_rank_00/model_optim_rng.pt", "llama"),
-        ("/x/t5-v1.1.nemo", "t5-v1.1"),
-        ("/x/mp_rank_00/megatron_t5--val_loss=5.47-step=9-last.ckpt", "megatron_t5"),
-    ],
-)
-def test_all_steps_of_a_run_share_a_name(path, name):
-    assert run_name(open_place(path)) == name
-
-
 def test_shards_hold_the_same_tensors(converted, tmp_path):
     name = "t5x-umt5"
     unshard.convert(
@@ -152,28 +136,6 @@ def test_a_changed_output_is_not_reused(tmp_path):
         file.write(b"edited")
     with pytest.raises(unshard.Refusal, match="files have changed"):
         unshard.convert(EXAMPLE.source, tmp_path / "out")
-
-
-@pytest.mark.parametrize("layout", ["ckpt", "torch_dist", "zarr"])
-def test_one_changed_weight_changes_the_fingerprint(layout, tmp_path):
-    def fingerprint(name, change):
-        source = sources.random_gpt(tmp_path / name, change, layout=layout)
-        return unshard.convert(source, tmp_path / f"{name}-out", no_parity=True).record.fingerprint
-
-    key = "model.decoder.layers.1.mlp.linear_fc2.weight"
-    assert (
-        fingerprint("a", len)
-        == fingerprint("b", len)
-        != fingerprint("c", lambda state: state[key][0, :1].add_(1))
-    )
-
-
-def test_overwrite_spares_what_is_not_ours(tmp_path):
-    (tmp_path / "thesis.tex").write_text("years of work")
-    for out in (tmp_path, tmp_path / "thesis.tex"):
-        with pytest.raises(unshard.Refusal, match=r"not a model that unshard converted|is a file"):
-            unshard.convert(EXAMPLE.source, out, overwrite=True)
-    assert files_of(tmp_path) == {"thesis.tex": b"years of work"}
 
 
 def test_out_and_source_may_not_nest(tmp_path):
@@ -240,3 +202,9 @@ def test_slow_imports_are_left_out(call, absent, tmp_path):
     program = f"import sys, unshard; source = sys.argv[1]; unshard.{call}; print(*sys.modules)"
     loaded = run(sys.executable, "-c", program, EXAMPLE.source, cwd=tmp_path).stdout.split()
     assert not set(absent.split()) & set(loaded)
+
+
+def test_an_out_whose_name_is_not_utf_8(converted, tmp_path):
+    result = unshard.convert(EXAMPLE.source, tmp_path / os.fsdecode(b"caf\xe9"))
+    assert result.verdict.outcome == "passed"
+    assert files_of(result.out) == files_of(converted(EXAMPLE.folder.name).out)

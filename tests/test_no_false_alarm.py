@@ -42,8 +42,9 @@ def test_saved_again_by_transformers_in_other_shards(name, converted, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_an_old_export_as_one_bin_file_without_tokenizer(name, dtype, converted, tmp_path):
     export = Export(converted(name).out, tmp_path / "old")
-    for path in [*export.folder.glob("tokenizer*"), export.folder / "model.safetensors"]:
-        path.unlink()
+    for path in export.folder.iterdir():
+        if path.is_file() and path.name not in ("config.json", "generation_config.json"):
+            path.unlink()
     torch.save(
         {k: t.to(dtype) for k, t in export.tensors.items()}, export.folder / "pytorch_model.bin"
     )

@@ -1,5 +1,7 @@
 """Small sources for a test to shape: random models, and fixtures that are opened up."""
 
+import json
+import os
 from pathlib import Path
 
 import torch
@@ -45,6 +47,16 @@ def edit_text(file, old, new):
     file.write_text(text.replace(old, new))
 
 
+def edit_json(file, **changes):
+    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | changes))
+
+
+def rewrite_keeping_size_and_time(file, change):
+    status = file.stat()
+    file.write_bytes(change(file.read_bytes()))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def edit_torch_file(file, change):
     saved = torch.load(file, weights_only=False)
     change(saved)
@@ -65,6 +77,12 @@ def files_of(folder):
     return {
         p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file() and p.suffix != ".md"
     }
+
+
+def tree_of(folder):
+    """The bytes of every file, by its path in the folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def reordered_by_channel(name, folder):
