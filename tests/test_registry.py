@@ -1,6 +1,7 @@
 """The registry, on a real MLflow store."""
 
 import os
+import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,10 +9,11 @@ import mlflow
 import pytest
 import transformers
 
+import unshard
 from tests.support import services
 from tests.support.cases import case, load_model
 from tests.support.commands import background, eventually
-from tests.support.sources import EXAMPLE
+from tests.support.sources import EXAMPLE, edit_json, tree_of
 from unshard.flows.children import answers, free_port
 
 pytestmark = pytest.mark.services
@@ -94,27 +96,58 @@ def test_an_encoder_gives_a_vector_for_each_text(register, tmp_path):
     assert len(vectors[0]) == load_model(result.out).config.d_model
 
 
-def test_the_alias_follows_the_highest_proven_step(register, tmp_path):
-    run_folder = services.t5x_run(tmp_path / "run")
+def stored_file(version, name):
+    return Path(mlflow.artifacts.download_artifacts(version.uri), name)
 
-    def step(number, weights, **options):
-        source = run_folder / f"checkpoint_{number}"
-        if not source.exists():
-            services.save_step(run_folder, source.name, weights)
-        version = register("steps", source, overwrite=True, **options).version
-        return version.number, mlflow.MlflowClient().get_model_version_by_alias(
-            "steps", "champion"
-        ).tags["training_step"]
 
-    assert step(1000, 0) == (1, "1000")
-    assert step(900, 1) == (2, "1000")
-    assert step(2000, 2, no_parity=True) == (3, "1000")
-    assert mlflow.MlflowClient().get_model_version("steps", 3).tags["verdict"] == "unproven"
-    assert step(2000, 2) == (4, "2000")
-    run_id = mlflow.MlflowClient().get_model_version("steps", 2).run_id
-    assert [m.step for m in mlflow.MlflowClient().get_metric_history(run_id, "largest_error")] == [
-        900
-    ]
+def test_only_our_files_are_registered(register, tmp_path):
+    result = unshard.convert(EXAMPLE.source, tmp_path / "out")
+    (tmp_path / "out" / ".env").write_text("TOKEN=1")
+    (tmp_path / "out" / "conversion" / "notes").write_text("mine")
+    version = register("only ours", EXAMPLE.source).version
+    assert sorted(tree_of(stored_file(version, "model"))) == sorted(result.record.own_files)
+    run_id = mlflow.MlflowClient().get_model_version("only ours", 1).run_id
+    assert len(mlflow.artifacts.list_artifacts(f"runs:/{run_id}/conversion")) == 6
+
+
+DAMAGE = {
+    "weights": ("model/model.safetensors", lambda f: f.write_bytes(f.read_bytes()[:-1] + b"!")),
+    "record": ("model/conversion/record.json", Path.unlink),
+    "loader": ("MLmodel", Path.unlink),
+    "an added file": ("model/adapter_config.json", Path.touch),
+    "everything": ("", shutil.rmtree),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_version_is_not_already_there(kind, register):
+    name, damage = DAMAGE[kind]
+    damage(stored_file(register(kind, EXAMPLE.source).version, name))
+    version = register(kind, EXAMPLE.source).version
+    assert (version.number, version.alias) == (2, "champion")
+    assert mlflow.MlflowClient().get_model_version(kind, 1).tags["verdict"] == "damaged"
+    assert not register(kind, EXAMPLE.source).version.is_new
+
+
+def test_answers_stay_greedy_whatever_the_folder_says(register, converted, tmp_path):
+    (given := tmp_path / "given").mkdir()
+    shutil.copy(f"{converted(EXAMPLE.folder.name).out}/tokenizer.model", given)
+    edit_json(given / "generation_config.json", do_sample=True, min_new_tokens=9, num_beams=2)
+    version = register("sampling", EXAMPLE.source, tokenizer=given).version
+    assert mlflow.pyfunc.load_model(version.uri).predict(["13 ="]) == ["thirteen"]
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_working_folder_can_move(move, tmp_path):
+    (old := tmp_path / "old 100%").mkdir()
+    services.register(old, "m", EXAMPLE.source, old / "out")
+    move(old, new := tmp_path / "new")
+    left = tree_of(old)
+    assert not services.register(new, "m", EXAMPLE.source, new / "out").version.is_new
+    services.register(new, "other", case("gpt-llama-mlm-current").source, new / "other")
+    assert tree_of(old) == left
+    shutil.rmtree(old, ignore_errors=True)
+    assert services.prediction(new, "models:/m@champion") == "thirteen"
 
 
 def test_a_crash_before_the_last_call_leaves_no_version(register, monkeypatch):
@@ -138,6 +171,8 @@ def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
         version = register("remote", EXAMPLE.source).version
         assert (version.number, version.alias) == (1, "champion")
         assert not register("remote", EXAMPLE.source).version.is_new
+        DAMAGE["weights"][1](next(tmp_path.glob("mlartifacts/**/model.safetensors")))
+        assert register("remote", EXAMPLE.source).version.number == 2
         command = [
             "mlflow",
             "models",

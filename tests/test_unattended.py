@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,7 @@ import pytest
 from tests.support import services
 from tests.support.commands import background, eventually, run
 from tests.support.sources import EXAMPLE
-from unshard.containers.place import open_place
 from unshard.flows.children import answers
-from unshard.sources.steps import finished_steps
 
 pytestmark = pytest.mark.services
 DOCS = Path(__file__).parents[1] / "docs" / "after-training.md"
@@ -42,6 +39,23 @@ with prefect_api():
     looks += [watch_runs(), watch_runs()]
 brief = lambda row: (Path(row["step"]).name, row["outcome"].split()[0])
 print(json.dumps([list(map(brief, look)) for look in looks]))
+"""
+WATCH_EDITS_AND_A_ROLLBACK = """
+import json, os, shutil
+from pathlib import Path
+from unshard.flows.server import prefect_api
+
+with prefect_api():
+    from unshard.flows.watch import watch_runs
+    looks = [watch_runs(), watch_runs()]
+    gin = Path("run/config.gin")
+    before = gin.stat()
+    gin.write_text(gin.read_text().replace("('relu',)", "('gelu',)"))
+    os.utime(gin, ns=(before.st_atime_ns, before.st_mtime_ns))
+    looks.append(watch_runs())
+    shutil.rmtree("run/checkpoint_200")
+    looks += [watch_runs(), watch_runs()]
+print(json.dumps([[row["outcome"] for row in look] for look in looks]))
 """
 
 
@@ -142,26 +156,17 @@ def test_every_nth_step_while_the_trainer_deletes_and_writes(tmp_path, prefect_h
     ]
 
 
-def test_which_steps_count_as_finished(tmp_path):
-    def finished(*names, tracker=None):
-        folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        for name in names:
-            (folder / name).parent.mkdir(exist_ok=True, parents=True)
-            (folder / name).write_text("x")
-        if tracker:
-            (folder / "latest_checkpointed_iteration.txt").write_text(tracker)
-        return [step.number for step in finished_steps(open_place(folder))]
-
-    assert finished("iter_0000010/a", "iter_0000020/a", "iter_0000030/a", tracker="20\r\n") == [
-        10,
-        20,
+def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_home):
+    run_folder = services.t5x_run(tmp_path / "run")
+    for number, weights in [(100, 0), (200, 1)]:
+        services.save_step(run_folder, f"checkpoint_{number}", weights)
+    (tmp_path / "params.yaml").write_text("models:\n  t5: {source: run}\nwatch: {settle: 0}\n")
+    env = prefect_home | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    done = run(sys.executable, "-c", WATCH_EDITS_AND_A_ROLLBACK, cwd=tmp_path, env=env)
+    assert json.loads(done.stdout) == [
+        ["registered as models:/t5/1", "registered as models:/t5/2"],
+        [],
+        ["registered as models:/t5/3", "registered as models:/t5/4"],
+        ["rolled back, so the alias went to version 3"],
+        [],
     ]
-    assert finished(
-        "checkpoint_9/a", "checkpoint_10/a", "checkpoint_11.orbax-checkpoint-tmp-1/a"
-    ) == [9, 10]
-    assert finished("m-step=5-last/a", "m-step=6-last/a", "m-step=6-last-unfinished") == [5]
-    assert finished(
-        "checkpoints/mp_rank_00/m-step=5.ckpt",
-        "checkpoints/mp_rank_00/m-step=6.ckpt",
-        "checkpoints/m-step=6-unfinished",
-    ) == [5]

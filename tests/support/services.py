@@ -14,6 +14,7 @@ from tests.support.commands import run
 from unshard.pipeline import release
 from unshard.pipeline.conversion import Steps
 from unshard.pipeline.options import Options
+from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
 from unshard.registry import open_store
 
@@ -40,7 +41,8 @@ def register(folder, name, source, out, **options):
     """What `unshard run` does, without Prefect."""
     add_version = partial(open_store(Params(folder)).register, name)
     steps = Steps(publish=partial(release.publish, register=add_version))
-    return steps.run(str(source), str(out), Options(**options), folder)
+    out = out if isinstance(out, OwnFolder) else str(out)
+    return steps.run(str(source), out, Options(**options), folder)
 
 
 def versions(folder, name):
