@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from safetensors.torch import load_file, save_file
 import unshard
 from tests.support import sources
 from tests.support.cases import CONVERTIBLE, TOLERANCE, case, load_model
-from tests.support.commands import run
+from tests.support.commands import OVERLAY, run
 from unshard.tokenizer.vocabulary import AWKWARD_TEXTS
 
-OVERLAY = Path(__file__).parents[1] / ".venv-4.57"
 PROGRAM = """
 import json, sys, torch, transformers
 from safetensors.torch import load_file, save_file

@@ -5,6 +5,9 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+OVERLAY = Path(__file__).parents[2] / ".venv-4.57"  # on PYTHONPATH, it gives Transformers 4.57
 
 
 def run(*command, cwd=None, code=0, env=None, **options):
