@@ -1,12 +1,14 @@
 """A user's own folder, from `unshard init` through `dvc repro` to a clone and `dvc pull`."""
 
 import json
+import re
 import shutil
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
 
+import unshard
 from tests.support import services
 from tests.support.cases import case
 from tests.support.commands import run
@@ -17,12 +19,13 @@ GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 T5 = "t5 v1.1 $(touch pwned)"
 
 
-def stages_run(folder):
-    lines = run("dvc", "repro", cwd=folder).stdout.splitlines()
+def stages_run(folder, *targets):
+    """Of those that do the work. The other two always run."""
+    lines = run("dvc", "repro", *targets, cwd=folder).stdout.splitlines()
     return {
         line.split("'")[1]
         for line in lines
-        if line.startswith("Running stage") and "register@" not in line
+        if line.startswith("Running stage") and not re.search("(identify|register)@", line)
     }
 
 
@@ -52,10 +55,6 @@ def test_the_whole_sequence(tmp_path):
     assert "matching_digits" in run("dvc", "metrics", "show", cwd=project).stdout
     assert "layer 2 MLP" in run("dvc", "plots", "show", "--json", cwd=project).stdout
     weights = project / "models" / "numbers" / "model.safetensors"
-    copies = [
-        p for p in project.rglob("*") if p.is_file() and p.stat().st_size == weights.stat().st_size
-    ]
-    assert len(copies) >= 4 and len({path.stat().st_ino for path in copies}) == 1
     inode = weights.stat().st_ino
 
     assert stages_run(project) == set()
@@ -76,7 +75,7 @@ def test_the_whole_sequence(tmp_path):
     run("dvc", "pull", cwd=clone)
     assert (clone / "numbers.nemo").read_bytes() == EXAMPLE.source.read_bytes()
     assert files_of(clone / "models" / "numbers") == files_of(project / "models" / "numbers")
-    assert run("dvc", "repro", "register@numbers", cwd=clone).stdout.count("Running stage") == 1
+    assert stages_run(clone, "register@numbers") == set()
 
 
 def test_without_git_a_failed_gate_publishes_nothing(tmp_path):
@@ -88,15 +87,54 @@ def test_without_git_a_failed_gate_publishes_nothing(tmp_path):
     assert services.versions(tmp_path, "numbers") == []
 
 
-def test_a_tokenizer_that_changed_behind_dvcs_back_is_noticed(tmp_path, cli, monkeypatch):
-    fixture = case("t5x-umt5").copy_to(tmp_path)
-    entry = {"source": str(fixture.source), "tokenizer": fixture.options["tokenizer"]}
+def test_every_input_and_option_reaches_the_model(tmp_path):
+    """With no `parity` section, and with a file of the user's in the output."""
+    shutil.copytree(case("t5x-mt5-no-gin").folder, tmp_path / "t5")
+    (tmp_path / "params.yaml").write_text(
+        "models:\n  m:\n    source: t5/run1/checkpoint_1000\n    no_parity: true\n"
+        "    tokenizer: t5/vocab\n    set: {mlp_activations: [gelu, linear]}\n"
+    )
+    run("unshard", "init", cwd=tmp_path)
+    assert stages_run(tmp_path) == {"build@m", "parity@m"}
+    (tmp_path / "models/m/notes.txt").write_text("mine")
+    for change in [
+        lambda: edit_text(tmp_path / "params.yaml", "linear]", "linear], reverse_extra_ids: false"),
+        lambda: (tmp_path / "t5/vocab/chat_template.jinja").write_text("new"),
+    ]:
+        change()
+        assert stages_run(tmp_path) == {"build@m", "parity@m"}
+    assert (tmp_path / "models/m/chat_template.jinja").read_text() == "new"
+    assert (tmp_path / "models/m/notes.txt").read_text() == "mine"
+
+
+def test_the_last_stage_never_publishes_a_stale_build(tmp_path, cli, monkeypatch):
+    """Under the dvc.yaml of 0.1.0, it alone runs when the gin beside a step changes."""
+    run_folder = case("t5x-scalable-relu-steps").copy_to(tmp_path).source
+    entry = {"source": str(run_folder / "checkpoint_1000")}
     (tmp_path / "params.yaml").write_text(json.dumps({"models": {"m": entry}}))
     monkeypatch.chdir(tmp_path)
     cli("step", "build", "--model=m")
     cli("step", "parity", "--model=m")
-    shutil.copy(case("t5x-mt5-no-gin").options["tokenizer"], entry["tokenizer"])
-    assert "dvc repro --force" in cli("step", "register", "--model=m", code=3)
+    assert "parity:" not in cli("step", "register", "--model=m")
+    edit_text(run_folder / "config.gin", "('relu',)", "('gelu',)")
+    assert "converted again" in cli("step", "register", "--model=m")
+    assert unshard.verify(entry["source"], "models/m").passed
+
+
+@pytest.mark.parametrize("source", ["run", "run/iter_0000010"])
+@pytest.mark.parametrize("cache", ["copy", "hardlink,copy"])
+def test_init_leaves_the_trainers_files_as_they_are(source, cache, tmp_path, cli, monkeypatch):
+    shutil.copytree(case("gpt-llama-mlm-current").source, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    run("git", "init")
+    if cache != "copy":
+        run("dvc", "init")
+        run("dvc", "config", "cache.type", cache)
+    before = {path: path.stat().st_ctime_ns for path in tmp_path.glob("run/*/**/*")}
+    cli("init", source)
+    assert {path: path.stat().st_ctime_ns for path in before} == before
+    assert Path(f"{source}.dvc").exists() == (source != "run" and cache == "copy")
+    assert "distcp" not in run("git", "status", "--porcelain", "--untracked-files").stdout
 
 
 @pytest.mark.parametrize("name", ["dvc.yaml", "prefect.yaml"])

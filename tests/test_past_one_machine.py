@@ -4,18 +4,20 @@ import itertools
 import json
 import re
 import socket
+from urllib.parse import unquote
 
 import fsspec
 import pytest
 import torch
 
 import unshard
-from tests.support import random_models, services
+from tests.support import megatron_writer, random_models, services, sources
 from tests.support.cases import case
 from tests.support.commands import background, eventually, run
 from tests.support.sources import EXAMPLE, files_of
 from unshard.containers import remote
 from unshard.flows.children import answers, free_port
+from unshard.pipeline import progress
 from unshard.tasks.common import is_passing_fault
 
 pytestmark = pytest.mark.services
@@ -58,6 +60,43 @@ def test_s3_to_s3(name, s3, converted, tmp_path, monkeypatch):
         unshard.convert(EXAMPLE.source, out)
     unshard.convert(EXAMPLE.source, out, overwrite=True, max_shard_size="200KB")
     assert not s3.exists(f"{out}/model.safetensors") and unshard.verify(EXAMPLE.source, out).passed
+
+
+@pytest.mark.parametrize("path", ["model.nemo", "team/model.nemo", "team/run"])
+def test_nothing_above_the_source_is_listed(path, s3, tmp_path):
+    fixture = EXAMPLE if path.endswith(".nemo") else case("gpt-llama-mlm-current")
+    s3.put(str(fixture.source), f"bucket/{path}", recursive=True)
+    start = len(s3.log.read_text())
+    unshard.convert(f"s3://bucket/{path}", tmp_path / "out", no_parity=True)
+    requests = unquote(s3.log.read_text()[start:])
+    assert set(re.findall(r"(?:GET|HEAD) /([\w-]*)", requests)) == {"bucket"}
+    listed = re.findall(r"prefix=([^&\s]*)", requests)
+    assert all(prefix.startswith(path.removesuffix(".nemo")) for prefix in listed), listed
+
+
+def test_dvc_repro_reads_from_s3(s3, tmp_path):
+    s3.put(str(EXAMPLE.source), "bucket/for-dvc/numbers.nemo")
+    run("unshard", "init", "s3://bucket/for-dvc/numbers.nemo", cwd=tmp_path)
+    assert "models:/numbers/1" in run("dvc", "repro", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("moment", [0, 1])
+def test_an_object_that_changes_during_the_run(moment, s3, tmp_path):
+    def upload(step=None, done=moment):
+        if step in (None, "remap") and done == moment:
+            folder = sources.random_gpt(
+                tmp_path / str(step),
+                lambda state: [t.add_(bool(step)) for t in state.values()],
+                layout="zarr",
+            )
+            s3.put(
+                str(megatron_writer.pack(folder, folder.with_suffix(".nemo"))), "bucket/live.nemo"
+            )
+
+    upload()
+    with progress.listening(upload), pytest.raises(unshard.Refusal, match="changed while"):
+        unshard.convert("s3://bucket/live.nemo", tmp_path / "out", no_parity=True)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_store_that_does_not_answer_is_a_plain_failure(s3, tmp_path, monkeypatch):

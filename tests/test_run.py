@@ -1,18 +1,21 @@
 """`unshard run`: the flow on a real Prefect server, into a real MLflow store."""
 
+import json
 import shutil
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from tests.support import services
-from tests.support.cases import case
+from tests.support import services, web
+from tests.support.cases import FIXTURES, case
 from tests.support.commands import run
-from tests.support.sources import EXAMPLE
+from tests.support.sources import EXAMPLE, tree_of
+from unshard.privacy import TELEMETRY_OFF
 
 pytestmark = pytest.mark.services
 ROOT = Path(__file__).parents[1]
@@ -42,6 +45,19 @@ def pwrite(*arguments):
 os.pwrite = pwrite
 main()
 """
+TWO_PROJECTS = """
+import logging, os, sys
+import mlflow
+state = lambda: (dict(os.environ), mlflow.get_tracking_uri(), logging.getLogger("mlflow").level)
+before = state()
+from unshard.flows.conversion import convert_and_register
+from unshard.flows.server import prefect_api
+with prefect_api():
+    for folder in "ab":
+        os.mkdir(folder)
+        convert_and_register(sys.argv[1], "m", options={"no_parity": True}, folder=folder)
+assert state() == before, set(state()[0].items()) ^ set(before[0].items())
+"""
 
 
 def recorded(home, query):
@@ -53,6 +69,20 @@ def tasks_of_the_last_run(home):
     last = "select id from flow_run order by created desc limit 1"
     query = f"select name, state_type, run_count from task_run where flow_run_id = ({last})"
     return recorded(home, f"{query} order by start_time")
+
+
+def feeding(home):
+    """The edges of the last run's graph."""
+    last = "select id from flow_run order by created desc limit 1"
+    query = f"select id, name, task_inputs from task_run where flow_run_id = ({last})"
+    rows = recorded(home, f"{query} order by start_time")
+    names = {key: name for key, name, _ in rows}
+    return [
+        (names[earlier["id"]], name)
+        for _, name, inputs in rows
+        for argument in json.loads(inputs).values()
+        for earlier in argument
+    ]
 
 
 def test_two_simultaneous_first_runs_give_one_version(tmp_path):
@@ -69,6 +99,7 @@ def test_two_simultaneous_first_runs_give_one_version(tmp_path):
     assert len(services.versions(tmp_path, "numbers")) == len(list(tmp_path.glob("models/*"))) == 1
     assert tasks_of_the_last_run(home) == [(name, "COMPLETED", 1) for name in TASKS]
     assert recorded(home, "select count(*) from task_run where state_type = 'COMPLETED'") == [(12,)]
+    assert feeding(home) == list(pairwise(TASKS))
     artifacts = set(recorded(home, "select key, type from artifact"))
     assert artifacts >= {
         ("remap-progress", "progress"),
@@ -118,3 +149,37 @@ def test_a_passing_fault_is_retried_and_a_refusal_stops_no_other_model(tmp_path,
     assert recorded(prefect_home, "select max(run_count) from task_run where name = 'load'") == [
         (1,)
     ]
+
+
+def test_no_password_reaches_prefect_the_registry_or_the_terminal(tmp_path):
+    home = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    with web.serving(FIXTURES, password="hunter2") as address:
+        secret = f"{address.replace('://', '://me:hunter2@')}/%s?signature=hunter2"
+        models = {
+            "good": {"source": secret % "gpt-mistral-trained-numbers/model.nemo"},
+            "no tokenizer": {"source": str(EXAMPLE.source), "tokenizer": secret % "nothing"},
+            "wrong password": {"source": secret.replace("me:", "me:not-") % "model.nemo"},
+        }
+        (tmp_path / "params.yaml").write_text(
+            json.dumps({"models": models, "watch": {"settle": 0}})
+        )
+        done = run("unshard", "run", "--no-parity", cwd=tmp_path, env=home, code=3)
+        assert dict(services.look(tmp_path, home))["model.nemo"].startswith("refused")
+    assert "models:/good/1" in done.stdout and "401" in done.stderr
+    stored = tree_of(tmp_path) | {"params.yaml": (done.stdout + done.stderr).encode()}
+    assert [name for name, data in stored.items() if b"hunter2" in data] == []
+
+
+def test_from_python_two_projects_have_two_registries(tmp_path, prefect_home):
+    clean = [f"--unset={name}" for name in TELEMETRY_OFF]
+    run(
+        "env",
+        *clean,
+        sys.executable,
+        "-c",
+        TWO_PROJECTS,
+        EXAMPLE.source,
+        cwd=tmp_path,
+        env=prefect_home,
+    )
+    assert [len(services.versions(tmp_path / name, "m")) for name in "ab"] == [1, 1]
