@@ -4,17 +4,23 @@ For a long run: pytest tests/test_fuzz.py --hypothesis-profile=long
 """
 
 import io
+import json
 import zipfile
+from argparse import Namespace
 from contextlib import suppress
+from copy import deepcopy
 
 import pytest
+import torch
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import unshard
 from tests.support import sources
 from tests.support.cases import case
+from unshard.containers import torch_zip
+from unshard.containers.place import open_place
 from unshard.pipeline.params import Params
 
 EDITS = st.lists(
@@ -122,6 +128,68 @@ def test_settings_of_any_type(name, section, tmp_path):
         file.write_text(original)
         sources.edit_yaml(file, changes, section)
         plan(source, {})
+
+    survives()
+
+
+def edited_tree(tree, changes):
+    """Replaces values at any depth."""
+
+    def slots(node):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            if isinstance(node[key], dict | list):
+                yield from slots(node[key])
+
+    for index, value in changes:
+        found = list(slots(tree))
+        node, key = found[index % len(found)]
+        node[key] = deepcopy(value)
+    return tree
+
+
+YAML = yaml.safe_load, yaml.safe_dump
+JSON = json.loads, json.dumps
+DOCUMENTS = {
+    "nemo 2": ("gpt-mistral-nemo2", "**/model.yaml", YAML),
+    "bridge": ("gpt-qwen3moe-bridge", "**/run_config.yaml", YAML),
+    "nemo 1": ("gpt-llama31-nemo1-unpacked", "**/model_config.yaml", YAML),
+    "zarr": ("t5x-umt5", "**/target.token_embedder.embedding/.zarray", JSON),
+    "orbax": ("t5x-byt5-orbax-ocdbt", "**/_METADATA", JSON),
+    "tokenizer": ("gpt-gemma-nemo2", "**/tokenizer_config.json", JSON),
+}
+CHANGES = st.lists(st.tuples(st.sampled_from(range(1000)), VALUES), min_size=1, max_size=3)
+
+
+@pytest.mark.parametrize("document", DOCUMENTS)
+def test_any_value_of_a_document_of_any_type(document, tmp_path):
+    name, pattern, (load, dump) = DOCUMENTS[document]
+    fixture = case(name).copy_to(tmp_path)
+    file = next(fixture.folder.glob(pattern))
+    original = load(file.read_text())
+    slowness = 10 if document == "tokenizer" else 1  # each example starts a process
+
+    @settings(max_examples=settings().max_examples // slowness)
+    @given(CHANGES)
+    def survives(changes):
+        file.write_text(dump(edited_tree(deepcopy(original), changes)))
+        plan(fixture.source, fixture.options)
+
+    survives()
+
+
+def test_megatrons_args_of_any_type(tmp_path):
+    fixture = case("gpt-gpt2-mlm-torchdist").copy_to(tmp_path)
+    file = next(fixture.folder.glob("**/common.pt"))
+    saved = torch_zip.load(open_place(file).blob())["args"].state
+    args = {
+        key: value for key, value in saved.items() if isinstance(value, str | float | int | None)
+    }
+
+    @given(CHANGES, st.sampled_from(["args", "iteration", "hyper_parameters", "x"]), VALUES)
+    def survives(changes, key, value):
+        torch.save({"args": Namespace(**edited_tree(dict(args), changes)), key: value}, file)
+        plan(fixture.source, fixture.options)
 
     survives()
 

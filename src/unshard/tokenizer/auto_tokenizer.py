@@ -78,7 +78,7 @@ def _answer(folder: Path) -> Answer | str:
             named_tokens=loaded.special_tokens_map,
             extra_tokens=list(map(str, loaded.extra_special_tokens)),
             options={name: getattr(loaded, name) for name in _OPTIONS},
-            input_names=loaded.model_input_names,
+            input_names=list(map(str, loaded.model_input_names)),
             left_out=invented,
         )
     except Exception as error:

@@ -126,7 +126,7 @@ def _add_listed_tokens(
     tokenizer.add_tokens([token for index, token in added if index not in present])
     # Transformers would give such a token another id without a word.
     for index, token in config.get("added_tokens_decoder", {}).items():
-        if tokenizer.token_to_id(token.get("content", "")) != int(index):
+        if tokenizer.token_to_id(str(token.get("content"))) != int(index):
             raise Refusal(f"The files in {folder} disagree on the id of {token.get('content')!r}.")
 
 
