@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from unshard.cli.failures import printable
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.pipeline.params import FILE, Params
@@ -68,7 +69,7 @@ def _entry(folder: Path, source: str, name: str | None) -> str:
         source = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
     entry = textwrap.indent(yaml.safe_dump({name: {"source": source}}, allow_unicode=True), "  ")
     if (folder / FILE).exists() and name not in Params(folder).models:
-        print(f"Add this under `models:` in {FILE}:\n{entry}", file=sys.stderr)
+        print(printable(f"Add this under `models:` in {FILE}:\n{entry}"), file=sys.stderr)
     return entry
 
 

@@ -21,6 +21,7 @@ class Entry:
     inputs: list[list[str]] | None = None  # host and path of each; 0.1.0 did not note them
     fingerprint: str | None = None  # of its version
     attempts: int = 0
+    has_all_inputs: bool = True  # or the survey stopped early
 
 
 class Memory:

@@ -65,12 +65,14 @@ def _due_steps(params: Params, memory: Memory, store: "Store") -> Iterator[tuple
         past = memory[step]
         if _is_unchanged(step, past, params):
             if past.fingerprint and not store.has(step.name, past.fingerprint):
-                yield step, Entry(past.stamp, past.inputs)
+                yield step, replace(past, fingerprint=None, attempts=0)
             elif not past.fingerprint and past.attempts < MOST_ATTEMPTS:
                 yield step, past
             continue
         found = survey(step, params)
-        entry = Entry(stamp(step, found.inputs, params), found.inputs)
+        entry = Entry(
+            stamp(step, found.inputs, params), found.inputs, has_all_inputs=bool(found.planned)
+        )
         if fingerprint := _registered_by_0_1(step, found, memory, store):
             memory[step] = replace(entry, fingerprint=fingerprint)
         else:
@@ -103,10 +105,12 @@ def _judge(step: Model, outcome: Result | Exception, entry: Entry) -> tuple[Entr
     if isinstance(outcome, Result):
         version = outcome.version
         assert version is not None
+        entry = entry if entry.has_all_inputs else replace(entry, stamp="")  # so, survey it again
         return replace(entry, fingerprint=version.fingerprint), f"registered as {version.uri}"
     if not open_place(step.source).exists():
         return replace(entry, attempts=0), "deleted before it could be converted"
-    kind = {Refusal: "refused", ParityFailure: "parity failed"}.get(type(outcome), "failed")
+    kinds = {Refusal: "refused", ParityFailure: "parity failed", Exception: "failed"}
+    kind = next(label for error, label in kinds.items() if isinstance(outcome, error))
     attempts = MOST_ATTEMPTS if isinstance(outcome, UnshardError) else entry.attempts + 1
     return replace(entry, attempts=attempts), f"{kind}: {outcome}"
 

@@ -105,3 +105,13 @@ def test_the_final_archive_outranks_its_steps_until_training_goes_on(training):
 def test_a_version_without_a_tokenizer_does_not_take_it(step, training):
     assert training.register(training.save(10)) == 1
     assert training.register(training.save(step), no_tokenizer=True) == 1
+
+
+def test_among_saves_without_a_step_it_follows_the_newest(training):
+    assert [training.register(training.save(name)) for name in ("a", "b", "a")] == [1, 2, 3]
+
+
+def test_models_that_merely_share_a_folder_are_no_run(training):
+    saved = shutil.copytree(case("gpt-mistral-nemo2").source, training.folder / "run" / "step ten")
+    assert training.register(saved) == 1
+    assert training.register(training.save("other")) == 1

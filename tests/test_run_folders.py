@@ -76,6 +76,8 @@ RUNS = {
         ["m--step=9.ckpt", "m.nemo", "m--step=12.ckpt"],
     ),
     "a base model beside the saves": (["base.nemo", "m--step=9.ckpt"], ["m--step=9.ckpt"]),
+    "a base model above them": (["checkpoints/m--step=9.ckpt", "base.nemo"], ["m--step=9.ckpt"]),
+    "a sweep": (["m--lr=1.nemo", "m--lr=2.nemo"], []),
     "no step anywhere": (
         ["m--epoch=0-consumed_samples=1600.0.nemo", "m--epoch=0-consumed_samples=800.0.nemo"],
         ["m--epoch=0-consumed_samples=800.0.nemo", "m--epoch=0-consumed_samples=1600.0.nemo"],

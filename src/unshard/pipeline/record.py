@@ -27,6 +27,10 @@ TARGET_MANIFEST = "conversion/target_manifest.json"
 REPORTS = (CARD, ORIGINS, VERDICT, RECORD, REPORT, SOURCE_MANIFEST, TARGET_MANIFEST)
 
 
+class NewerFormat(Refusal):
+    """The record is whole, but of a later release."""
+
+
 @dataclass(frozen=True)
 class Description:
     """What a checkpoint is, and what it becomes."""
@@ -64,7 +68,7 @@ class Record(Description):
         data = read_json(folder / RECORD)
         with parsing(folder / RECORD):
             if data["format_version"] > FORMAT_VERSION:
-                raise Refusal(f"{folder} was written by a newer unshard. Upgrade to use it.")
+                raise NewerFormat(f"{folder} was written by a newer unshard. Upgrade to use it.")
             found = Record(**data)
             if not all(re.fullmatch(r"(conversion/)?\w[\w.-]*", name) for name in found.own_files):
                 raise damage(folder / RECORD, "it lists a file that unshard would not write")

@@ -14,7 +14,7 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal
 from unshard.pipeline import files, record
-from unshard.pipeline.record import Record
+from unshard.pipeline.record import NewerFormat, Record
 from unshard.registry.package import LOADER_FILES, WEIGHTS
 
 
@@ -37,9 +37,14 @@ class StoredModel:
                 )
 
     def record(self) -> Record | None:
-        with suppress(Refusal), self._holding(record.RECORD) as folder:
-            return Record.read(folder)
-        return None
+        """None if it is missing or damaged."""
+        try:
+            with self._holding(record.RECORD) as folder:
+                return Record.read(folder)
+        except NewerFormat:
+            raise
+        except Refusal:
+            return None
 
     def config(self) -> dict[str, Any]:
         with suppress(Refusal), self._holding("config.json") as folder:

@@ -12,7 +12,7 @@ T5X = re.compile(r"checkpoint_(\d+)")
 LAUNCH = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+")
 UNFINISHED = re.compile(r".*(\.tmp(-\d+)?|\.orbax-checkpoint-tmp.*|-unfinished)")
 # Lightning's names are `key=value` pairs. A metric may be called `train_loss_step`.
-_LIGHTNING = re.compile(r"(step|epoch|consumed_samples)=\d|--\w+=.*\.(nemo|ckpt)$")
+_LIGHTNING = re.compile(r"(step|epoch|consumed_samples)=\d|--\w+=.*\.ckpt$")
 _STEPS = (r"(?<!\w)step=(\d+)", r"(?<!\w)global_step=(\d+)", r"_step=(\d+)(?!\d|\.\d)")
 _PROGRESS = (r"consumed_samples=(\d[\d.]*(?:e\+\d+)?)", r"(?<!\w)epoch=(\d+)")
 _TWIN_MARKS = re.compile(r"(-last|-v\d+)*(\.nemo|\.ckpt)?$")

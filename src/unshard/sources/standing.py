@@ -34,7 +34,9 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
         finished = steps.finished_steps(folder)
     listed = next((step for step in finished if step.place == save), None)
     position = listed.position if listed else Position() if step is None else Position(step)
-    latest = finished[-1].position if finished and (listed or step is not None) else None
+    if not (listed or save_names.is_save(save.name)):
+        return Standing(Run(str(save)), position)  # what lies beside it is not its run
+    latest = finished[-1].position if finished else None
     return Standing(Run(str(folder), latest, not source.path.startswith(save.path)), position)
 
 

@@ -36,7 +36,7 @@ def finished_steps(run: Place) -> list[Step]:
     steps = _in_order(_saves_in(run))
     if final := _final_archive(run, steps):
         before = _position_before(final, steps)
-        steps.append(Step(None, final, before._replace(is_final=True)))
+        steps.append(Step(None, final, before._replace(is_final=before != Position())))
     if steps:
         return sorted(steps, key=lambda step: step.position)
     if "checkpoints" in names:
@@ -157,8 +157,10 @@ def _final_archive(folder: Place, steps: list[Step]) -> Place | None:
     if steps:
         names = {save_names.run_name(place) for place in (folder, *(s.place for s in steps))}
         archives = [archive for archive in archives if archive.name.removesuffix(".nemo") in names]
-    elif any(name.endswith(".ckpt") for name in folder.names()):
-        return None
+    elif any(
+        n.endswith(".ckpt") or n == "checkpoints" or LAUNCH.fullmatch(n) for n in folder.names()
+    ):
+        return None  # it may be what the run started from
     return archives[0] if len(archives) == 1 else None
 
 
