@@ -5,18 +5,25 @@ import os
 import shutil
 from pathlib import Path
 
+from unshard.containers.blob import write_at
+from unshard.weights.write_back import STRETCH_BYTES, WriteBack
+
 FICLONE = 0x40049409  # Linux's request for a reflink; Python names it from 3.12
 
 
 def copy(source: Path, target: Path) -> None:
     """A copy of its own, which takes no space where the file system has reflinks."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with source.open("rb") as original, target.open("wb") as clone:
-            fcntl.ioctl(clone, FICLONE, original.fileno())
-    except OSError:
-        shutil.copyfile(source, target)
-    sync(target)
+    with source.open("rb") as original, target.open("wb", buffering=0) as new:
+        try:
+            fcntl.ioctl(new, FICLONE, original.fileno())
+        except OSError:
+            write_back, buffer, offset = WriteBack(), memoryview(bytearray(STRETCH_BYTES)), 0
+            while size := original.readinto(buffer):
+                write_at(new.fileno(), buffer[:size], offset)
+                write_back.start(new.fileno(), offset, size)
+                offset += size
+        os.fsync(new.fileno())
 
 
 def remove(path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,9 +12,7 @@ from unshard.containers.checksum import Ledger
 from unshard.containers.dtypes import Array
 from unshard.containers.place import open_place
 from unshard.weights.plan import Output, Shard
-
-STRETCH_BYTES = 8 << 20
-STRETCHES_IN_FLIGHT = 16
+from unshard.weights.write_back import STRETCH_BYTES, WriteBack
 
 
 class ShardFile:
@@ -24,7 +21,7 @@ class ShardFile:
     def __init__(
         self, shard: Shard, folder: Path, finished: Callable[[str, int], None], keep_cached: bool
     ) -> None:
-        self._keep_cached = keep_cached
+        self._write_back = WriteBack(keep_cached)
         self.written = 0
         self._shard = shard
         self._path = folder / shard.file
@@ -32,7 +29,6 @@ class ShardFile:
         self._offsets = {output.rule.target: offset for offset, output in shard.outputs}
         self._missing = {output.rule.target: output.nbytes for _, output in shard.outputs}
         self._ledger = Ledger()
-        self._being_written: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._descriptor: int | None = None
 
@@ -72,13 +68,14 @@ class ShardFile:
         name = output.rule.target
         if whole_rows and (start + size) // STRETCH_BYTES > start // STRETCH_BYTES:
             # The stretch before the last, which other threads have by now filled.
-            self._write_back((start // STRETCH_BYTES - 1) * STRETCH_BYTES, STRETCH_BYTES)
+            stretch = (start // STRETCH_BYTES - 1) * STRETCH_BYTES
+            self._write_back.start(self._open(), stretch, STRETCH_BYTES)
         elif not whole_rows:
             with self._lock:
                 self._missing[name] -= size
                 tensor_is_whole = self._missing[name] == 0
             if tensor_is_whole:
-                self._write_back(self._offsets[name], output.nbytes)
+                self._write_back.start(self._open(), self._offsets[name], output.nbytes)
         with self._lock:
             self.written += size
             file_is_whole = self.written == self._shard.size
@@ -87,17 +84,3 @@ class ShardFile:
             os.fsync(self._open())
             self.close()
             self._finished(self._shard.file, checksum)
-
-    def _write_back(self, start: int, size: int) -> None:
-        """Linux takes this advice by starting to write dirty pages, and by freeing clean ones.
-        Given twice, it lets a few pages carry the whole file, and pushes out nobody's cache."""
-        if start < 0 or size < 1 << 20 or not hasattr(os, "posix_fadvise"):
-            return
-        ranges = [(start, size)]
-        if not self._keep_cached:
-            with self._lock:
-                self._being_written.append((start, size))
-                if len(self._being_written) > STRETCHES_IN_FLIGHT:
-                    ranges.append(self._being_written.popleft())
-        for first, length in ranges:
-            os.posix_fadvise(self._open(), first, length, os.POSIX_FADV_DONTNEED)
