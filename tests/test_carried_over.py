@@ -151,7 +151,14 @@ def test_sampling_defaults_are_passed_on(tmp_path):
     assert transformers.GenerationConfig.from_pretrained(out).to_dict().items() >= defaults.items()
 
 
-def test_so_are_those_in_the_checkpoint_without_the_dumps_own_defaults(tmp_path):
+def test_defaults_with_which_the_model_would_not_load_fail_the_gate(tmp_path):
+    given = shutil.copytree(GIVEN, tmp_path / "given")
+    edit_json(given / "generation_config.json", max_new_tokens=-1)
+    with pytest.raises(unshard.ParityFailure, match=r"generation_config\.json.*max_new_tokens"):
+        unshard.convert(QWEN.source, tmp_path / "out", tokenizer=given)
+
+
+def test_defaults_in_the_checkpoint_are_passed_on_without_the_dumps_own(tmp_path):
     source = case("gpt-mistral-nemo2").copy_to(tmp_path).source
     dump = {"do_sample": True, "top_p": 0.9, "top_k": 50, "max_length": 20, "min_p": None}
     generation = {"generation_config": {"config_dict": dump | {"eos_token_id": [2, 5]}}}
@@ -162,6 +169,19 @@ def test_so_are_those_in_the_checkpoint_without_the_dumps_own_defaults(tmp_path)
         "do_sample": True,
         "top_p": 0.9,
     }
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_defaults_that_nemo_2_saves_beside_its_config_are_passed_on(is_saved, tmp_path):
+    context = case("gpt-mistral-nemo2").copy_to(tmp_path).source / "context"
+    reference = {"_target_": "from_pretrained", "pretrained_model_name_or_path": "artifacts"}
+    sources.edit_yaml(context / "model.yaml", {"generation_config": reference}, "config")
+    saved = {"eos_token_id": [2, 5], "top_p": 0.9} if is_saved else {}
+    if is_saved:
+        (context / "artifacts").mkdir()
+        edit_json(context / "artifacts" / "generation_config.json", **saved)
+    written = sources.planned(context).target.generation_config
+    assert written == {"bos_token_id": 1, "eos_token_id": 2} | saved
 
 
 def test_a_sentencepiece_run_keeps_its_ids_and_takes_the_rest_from_the_folder(converted, tmp_path):

@@ -1,6 +1,7 @@
 """What lies between text and the model: the tokenizer, and where generation starts and stops."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -32,6 +33,10 @@ def check_special_ids(
 ) -> None:
     if not trial.reference.has_head:
         return
+    try:
+        transformers.GenerationConfig(**deepcopy(generation_config or {}))
+    except (ValueError, TypeError) as error:
+        trial.state(SPECIAL_IDS, "generation_config.json", f"it does not load ({error})"[:300])
     config = trial.candidate.config.to_dict()
     # generate() reads generation_config.json, and config.json only where that file is missing.
     decisive = config if generation_config is None else generation_config

@@ -1,8 +1,9 @@
 """NeMo 2: a folder with `context/` and `weights/`."""
 
 from dataclasses import replace
+from typing import Any
 
-from unshard.containers.documents import read_yaml
+from unshard.containers.documents import read_typed_json, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
@@ -24,7 +25,7 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
     spec = provider.read_spec(settings, [provider.class_name(n) for n in (config, model)])
     tokenizer = replace(
         _tokenizer(settings, folder / "context"),
-        generation=provider.generation_defaults(settings),
+        generation=_generation_defaults(settings, folder / "context"),
         chat_template=chat_template.read(settings),
     )
     padding = provider.read_padding(settings)
@@ -41,6 +42,12 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         unknown_settings=settings.unknown(is_harmless),
         notes=settings.notes,
     )
+
+
+def _generation_defaults(settings: Settings, context: Place) -> dict[str, Any]:
+    """NeMo has Transformers save them, and keeps only a reference in model.yaml."""
+    file = context / "artifacts" / "generation_config.json"
+    return read_typed_json(file) if file.is_file() else provider.generation_defaults(settings)
 
 
 def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:

@@ -100,7 +100,7 @@ def generation_defaults(settings: Settings) -> dict[str, Any]:
         if _is_json(value)
         and value is not False
         and value != _GENERATION_DEFAULTS.get(key)
-        and not re.search("assistant|lookbehind", str(key))
+        and not re.search("assistant|lookbehind|pretrained|_name$", str(key))
     }
 
 
