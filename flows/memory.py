@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -34,6 +35,16 @@ class Memory:
 
     def __setitem__(self, step: Model, entry: Entry) -> None:
         self._entries[_key(step)] = asdict(entry)
+        self._save()
+
+    def expire_all_but(self, name: str, present: Iterable[Model]) -> None:
+        """A step that leaves its run and comes back has to claim the alias anew."""
+        gone = self._entries.keys() - set(map(_key, present))
+        for entry in (self._entries[key] for key in gone if key.startswith(f"{name}: ")):
+            entry["stamp"] = ""
+        self._save()
+
+    def _save(self) -> None:
         self._file.with_suffix(".new").write_text(json.dumps(self._entries, indent=2))
         self._file.with_suffix(".new").replace(self._file)
 

@@ -52,9 +52,11 @@ def watch_runs(folder: str = ".") -> list[dict[str, str]]:
             memory[step], status = _judge(step, outcome, entry)
             report(step, status)
         for run in params.watched.values():
-            finished = _finished(run)
-            if finished and (number := store.follow(run.name, named_run(finished))):
-                report(run, f"rolled back, so the alias went to version {number}")
+            if finished := _finished(run):
+                present = (replace(run, source=step.place.address) for step in finished)
+                memory.expire_all_but(run.name, present)
+                if number := store.follow(run.name, named_run(finished)):
+                    report(run, f"rolled back, so the alias went to version {number}")
     if rows:
         show_table("watched-steps", "Steps handled in this look", rows)
     return rows

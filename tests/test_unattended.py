@@ -41,7 +41,7 @@ brief = lambda row: (Path(row["step"]).name, row["outcome"].split()[0])
 print(json.dumps([list(map(brief, look)) for look in looks]))
 """
 WATCH_EDITS_AND_A_ROLLBACK = """
-import json, os, shutil
+import json, os
 from pathlib import Path
 from unshard.flows.server import prefect_api
 
@@ -53,8 +53,10 @@ with prefect_api():
     gin.write_text(gin.read_text().replace("('relu',)", "('gelu',)"))
     os.utime(gin, ns=(before.st_atime_ns, before.st_mtime_ns))
     looks.append(watch_runs())
-    shutil.rmtree("run/checkpoint_200")
+    os.rename("run/checkpoint_200", "aside")
     looks += [watch_runs(), watch_runs()]
+    os.rename("aside", "run/checkpoint_200")
+    looks.append(watch_runs())
 print(json.dumps([[row["outcome"] for row in look] for look in looks]))
 """
 
@@ -169,4 +171,6 @@ def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_home):
         ["registered as models:/t5/3", "registered as models:/t5/4"],
         ["rolled back, so the alias went to version 3"],
         [],
+        ["registered as models:/t5/4"],
     ]
+    assert services.registry(tmp_path).get_registered_model("t5").aliases == {"champion": 4}
