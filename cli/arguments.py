@@ -34,7 +34,9 @@ Device = Annotated[
         show_default="auto",
     ),
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier conversion at OUT, and no other file.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an earlier conversion at OUT, and no other file.")
+]
 Set = Annotated[
     list[str] | None,
     Option(

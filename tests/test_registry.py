@@ -113,6 +113,10 @@ def test_only_our_files_are_registered(register, tmp_path):
 DAMAGE = {
     "weights": ("model/model.safetensors", lambda f: f.write_bytes(f.read_bytes()[:-1] + b"!")),
     "record": ("model/conversion/record.json", Path.unlink),
+    "the pipeline's tokenizer": (
+        "components/tokenizer/tokenizer.json",
+        lambda f: f.write_text("{}"),
+    ),
     "loader": ("MLmodel", Path.unlink),
     "an added file": ("model/adapter_config.json", Path.touch),
     "everything": ("", shutil.rmtree),

@@ -26,7 +26,8 @@ from unshard.privacy import without_credentials
 
 TIMEOUT_SECONDS = 60
 _ABSENT = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
-_FORBIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+# A signature for one file gets any of these at the others.
+_FORBIDDEN = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 _LINK = re.compile(r"""href=["']([^"'?#]+)["']""", re.IGNORECASE)
 
 

@@ -10,7 +10,7 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal, parsing
 from unshard.parity.verdict import Verdict
 from unshard.pipeline import record
-from unshard.pipeline.record import Record
+from unshard.pipeline.record import NewerFormat, Record
 
 # Lies in a folder while its files are replaced one by one, and lists the old and the new ones.
 UNFINISHED = "conversion/unfinished.json"
@@ -43,7 +43,7 @@ class Contents:
             with parsing(place / UNFINISHED):
                 listed = {UNFINISHED, *read_json(place / UNFINISHED)["files"]}
         elif record.RECORD in names:
-            found = Record.read(place)
+            found = _read_record(place)
             listed = set(found.own_files)
         ours = {name for name in names & listed if (place / name).is_file()}
         return Contents(place, found, frozenset(ours), frozenset(names - ours))
@@ -67,6 +67,18 @@ class Contents:
         with suppress(Refusal):
             return read_json(self.place / "config.json")
         return {}
+
+
+def _read_record(folder: Place) -> Record:
+    try:
+        return Record.read(folder)
+    except NewerFormat:
+        raise
+    except Refusal as refusal:
+        raise Refusal(
+            f"The record in {folder} cannot be read, so unshard cannot tell which files are its "
+            f"own. Delete the folder, or choose another OUT. ({refusal})"
+        ) from None
 
 
 def changing_what_loads(names: frozenset[str], has_tokenizer: bool) -> set[str]:

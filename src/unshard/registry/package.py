@@ -18,6 +18,7 @@ from unshard.pipeline.record import Record
 from unshard.registry import unshard_loader
 
 WEIGHTS = "model"
+TOKENIZER = "components/tokenizer"
 LOADER_FILES = {"MLmodel", "code"}
 
 
@@ -57,7 +58,7 @@ def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str)
 
 def _add_transformers_flavor(model: Model, stage: Path, folder: Path, record: Record) -> None:
     """For `mlflow.transformers.load_model`. Transformers 5 has a pipeline for decoders only."""
-    tokenizer = stage / "components" / "tokenizer"
+    tokenizer = stage / TOKENIZER
     tokenizer.mkdir(parents=True)
     for name in record.files:
         if name.startswith(("tokenizer", "chat_template", "config")):

@@ -15,7 +15,7 @@ from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal
 from unshard.pipeline import files, record
 from unshard.pipeline.record import NewerFormat, Record
-from unshard.registry.package import LOADER_FILES, WEIGHTS
+from unshard.registry.package import LOADER_FILES, TOKENIZER, WEIGHTS
 
 
 class StoredModel:
@@ -39,30 +39,31 @@ class StoredModel:
     def record(self) -> Record | None:
         """None if it is missing or damaged."""
         try:
-            with self._holding(record.RECORD) as folder:
-                return Record.read(folder)
+            with self._holding(f"{WEIGHTS}/{record.RECORD}") as root:
+                return Record.read(root / WEIGHTS)
         except NewerFormat:
             raise
         except Refusal:
             return None
 
     def config(self) -> dict[str, Any]:
-        with suppress(Refusal), self._holding("config.json") as folder:
-            return read_json(folder / "config.json")
+        with suppress(Refusal), self._holding(f"{WEIGHTS}/config.json") as root:
+            return read_json(root / WEIGHTS / "config.json")
         return {}
 
     def is_intact(self, listed: Record) -> bool:
         """Whether it can load, and holds the recorded bytes and nothing besides."""
-        present = self._names(WEIGHTS)
-        if not (
-            present - {"conversion"} <= set(listed.own_files) and self._names("") >= LOADER_FILES
-        ):
+        if not self._names("") >= LOADER_FILES:
             return False
-        groups = [list(listed.files)] if self._folder else [[name] for name in listed.files]
+        if not self._names(WEIGHTS) <= {"conversion", *listed.own_files}:
+            return False
+        wanted = {f"{WEIGHTS}/{name}": checksum for name, checksum in listed.files.items()}
+        wanted |= {f"{TOKENIZER}/{n}": listed.files.get(n, -1) for n in self._names(TOKENIZER)}
+        groups = [list(wanted)] if self._folder else [[path] for path in wanted]
         try:
-            for names in groups:
-                with self._holding(*names) as folder:
-                    if not record.checksums(folder, names).items() <= listed.files.items():
+            for paths in groups:
+                with self._holding(*paths) as root:
+                    if not record.checksums(root, paths).items() <= wanted.items():
                         return False
         except Refusal:
             return False
@@ -72,14 +73,15 @@ class StoredModel:
         return {Path(entry.path).name for entry in self._repository.list_artifacts(folder or None)}
 
     @contextmanager
-    def _holding(self, *names: str) -> Iterator[Place]:
-        """A model folder that has these files, as far as the version has them."""
+    def _holding(self, *paths: str) -> Iterator[Place]:
+        """A folder that has these files, as far as the version has them."""
         if self._folder:
-            yield open_place(self._folder / WEIGHTS)
+            yield open_place(self._folder)
             return
         self._scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            for path in (Path(WEIGHTS, name) for name in names):
-                if path.name in self._names(path.parent.as_posix()):
-                    self._repository.download_artifacts(path.as_posix(), folder)
-            yield open_place(Path(folder, WEIGHTS))
+            for path in paths:
+                parent, _, name = path.rpartition("/")
+                if name in self._names(parent):
+                    self._repository.download_artifacts(path, folder)
+            yield open_place(folder)
