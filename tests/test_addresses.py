@@ -70,9 +70,18 @@ def test_permissions_that_end_at_the_checkpoint(name, converted, tmp_path, monke
         ("http://me:secret@host/a?token=secret", "http://host/a"),
         ("sftp://me:sec@ret@host:22/a", "sftp://host:22/a"),
         ("s3://key:sec/ret@bucket/a", "s3://bucket/a"),
+        ("http://me:sec ret@host/a", "http://host/a"),
+        ("http://me:sec#ret?@host/a", "http://host/a"),
+        ("http://host:8080 and me@home", "http://host:8080 and me@home"),
         ("http://host:8080/a@b", "http://host:8080/a@b"),
         ("hf://team/model@main/a", "hf://team/model@main/a"),
     ],
 )
 def test_credentials_are_cut_from_an_address(typed, shown):
     assert without_credentials(f"at {typed} now") == f"at {shown} now"
+
+
+@pytest.mark.parametrize("password", ["hunter2#1", "hunter2?1", "hunter2/1"])
+def test_a_password_that_needs_escaping_is_not_quoted(password, cli):
+    said = cli("inspect", f"http://me:{password}@127.0.0.1:1/model.nemo", code=2)
+    assert "%23" in said and "hunter2" not in said

@@ -13,8 +13,8 @@ TELEMETRY_OFF = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-# A password may hold a slash, but what starts with digits and a slash is a port.
-_USER = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s@]*)?[^/\s]*@")
+# A password may hold anything, but digits that end the host's part are a port.
+_USER = re.compile(r"""(?<=://)(?:[^/\s:@\[]*:(?!\d*[/\s'",)])[^\n@]*)?[^/\s]*@""")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
@@ -35,3 +35,9 @@ def telemetry_off(**more: str) -> Iterator[None]:
 def without_credentials(text: object) -> str:
     """Removes the user, the password and the query from every address in the text."""
     return _QUERY.sub(r"\1", _USER.sub("", str(text)))
+
+
+def has_unescaped_password(address: str) -> bool:
+    """A client would take a part of such a password for the host, and quote it."""
+    user = _USER.search(address)
+    return bool(user and ":" in user[0] and re.search(r"[/?#]", user[0]))

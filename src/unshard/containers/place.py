@@ -3,15 +3,15 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unshard.containers.blob import Blob
 from unshard.containers.inputs import Inputs
 from unshard.containers.store import Archive, Disk, Found, Store
-from unshard.errors import Refusal
-from unshard.privacy import without_credentials
+from unshard.errors import Refusal, UsageError
+from unshard.privacy import has_unescaped_password, without_credentials
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -83,6 +83,10 @@ class Place:
             raise Refusal(f"{self} is a git-lfs pointer, not the file itself. Run `git lfs pull`.")
         return blob
 
+    def read_present(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Those of these small files that the folder has."""
+        return {name: found.blob.read() for name in names if (found := (self / name).find())}
+
     def holding(self, blobs: Mapping[str, Blob]) -> "Place":
         """This archive as a folder of its members."""
         return Place(Archive(str(self), blobs), "/", self.inputs)
@@ -116,6 +120,8 @@ def local_path(address: str | os.PathLike[str], base: Path = Path()) -> Path:
 def open_place(address: str | os.PathLike[str], inputs: Inputs | None = None) -> Place:
     inputs = inputs or Inputs()
     address = os.fspath(address)
+    if is_remote(address) and has_unescaped_password(address):
+        raise UsageError(f"In {address}, write the password's /, ? and # as %2F, %3F and %23.")
     if is_web(address):
         from unshard.containers.web import Web
 

@@ -136,7 +136,6 @@ def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
 
 def _tokenizer_on_disk(folder: Place, scratch: Path) -> Path:
     """A copy, since the folder may be remote or have a name that tokenizers cannot open."""
-    for name in transformers_folder.FILES:
-        if found := (folder / name).find():
-            (scratch / name).write_bytes(found.blob.read())
+    for name, data in folder.read_present(transformers_folder.FILES).items():
+        (scratch / name).write_bytes(data)
     return scratch
