@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import megatron_writer, services, sources
 from tests.support.cases import case
+from tests.support.commands import run
 
 pytestmark = pytest.mark.services
 
@@ -20,17 +21,17 @@ class Training:
     def __init__(self, project, folder):
         self.project, self.folder, self.name, self.saves = project, folder, folder.name, 0
 
-    def save(self, name, run="run"):
+    def save(self, name, folder="run"):
         """Each save has other weights."""
         self.saves += 1
         parts = sources.random_gpt(
             self.folder / f"parts{self.saves}",
             lambda state: state["model.output_layer.weight"].add_(self.saves),
         )
-        (self.folder / run).mkdir(exist_ok=True)
+        (self.folder / folder).mkdir(exist_ok=True)
         name = f"gpt--step={name}" if isinstance(name, int) else name
         time.sleep(0.01)  # so that its time is a later one
-        return megatron_writer.pack(parts, self.folder / run / f"{name}.nemo")
+        return megatron_writer.pack(parts, self.folder / folder / f"{name}.nemo")
 
     def register(self, source, **options):
         """Returns the number of the version that then holds the alias."""
@@ -65,7 +66,7 @@ def test_a_save_that_the_trainer_rotated_away_is_no_rollback(training):
 
 def test_a_lower_step_of_another_run_is_no_rollback(training):
     assert training.register(training.save(30)) == 1
-    assert training.register(training.save(20, run="other").parent) == 1
+    assert training.register(training.save(20, folder="other").parent) == 1
 
 
 def test_a_rollback_and_the_steps_after_it(training):
@@ -85,12 +86,12 @@ def test_a_rollback_and_the_steps_after_it(training):
 
 
 def test_a_step_that_the_tracker_disowns(training):
-    run = shutil.copytree(case("gpt-llama-mlm-current").source, training.folder / "run")
-    shutil.copytree(run / "iter_0000010", run / "iter_0000020")
-    (tracker := run / "latest_checkpointed_iteration.txt").write_text("20")
-    assert training.register(run, dtype="float16") == 1
+    folder = shutil.copytree(case("gpt-llama-mlm-current").source, training.folder / "run")
+    shutil.copytree(folder / "iter_0000010", folder / "iter_0000020")
+    (tracker := folder / "latest_checkpointed_iteration.txt").write_text("20")
+    assert training.register(folder, dtype="float16") == 1
     tracker.write_text("10")
-    assert training.register(run) == 2
+    assert training.register(folder) == 2
 
 
 def test_the_final_archive_outranks_its_steps_until_training_goes_on(training):
@@ -115,3 +116,29 @@ def test_models_that_merely_share_a_folder_are_no_run(training):
     saved = shutil.copytree(case("gpt-mistral-nemo2").source, training.folder / "run" / "step ten")
     assert training.register(saved) == 1
     assert training.register(training.save("other")) == 1
+
+
+@pytest.mark.parametrize("has_own_weights", [True, False])
+def test_tidying_a_finished_run_is_no_rollback(has_own_weights, training):
+    early, last = training.save(100), training.save(300)
+    final = (
+        training.save("gpt") if has_own_weights else shutil.copy(last, last.with_name("gpt.nemo"))
+    )
+    holder = [training.register(save) for save in (early, last, final)][-1]
+    last.unlink()
+    assert training.register(early) == holder == 2 + has_own_weights
+
+
+def test_a_newer_save_without_a_step_follows_another_runs_final_archive(training):
+    training.save(300)
+    assert training.register(training.save("gpt")) == 1
+    assert training.register(training.save("model", folder="other")) == 2
+
+
+def test_the_holders_run_may_have_been_deleted_for_good(training):
+    assert training.register(training.save(10)) == 1
+    (version,) = services.versions(training.project, training.name)
+    services.registry(training.project).delete_run(version.run_id)
+    database = f"sqlite:///{training.project}/mlflow.db"
+    run("mlflow", "gc", "--backend-store-uri", database, env={"MLFLOW_TRACKING_URI": database})
+    assert training.register(training.save(20)) == 2

@@ -99,6 +99,10 @@ RUNS = {
         ],
         ["m--step=10.ckpt", "m--step=20.ckpt"],
     ),
+    "a launch after a resumed run": (
+        ["checkpoints/m--step=10.ckpt", "2026-01-01_10-00-00/checkpoints/m--step=20.ckpt"],
+        ["m--step=10.ckpt", "m--step=20.ckpt"],
+    ),
     "numbered launches": (
         ["version_9/checkpoints/m--step=7.ckpt", "version_10/checkpoints/m--step=5.ckpt"],
         ["m--step=5.ckpt"],
@@ -120,7 +124,7 @@ def test_the_saves_that_count(kind, tmp_path):
     files, wanted = RUNS[kind]
     run = write(tmp_path / "run", files)
     assert [step.place.name for step in finished_steps(run)] == wanted
-    assert not wanted or latest_step(run).place.name == wanted[-1]
+    assert not wanted or latest_step(run)[0].place.name == wanted[-1]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +132,7 @@ def test_the_saves_that_count(kind, tmp_path):
     [
         (["m--loss=1.0-step=9.nemo", "m--loss=2.0-step=9.nemo"], 0),
         (["m--step=9.ckpt", "x.nemo"], 1),
+        (["m--step=1000-last.ckpt", "m--step=1000.ckpt", "m--step=200-last.ckpt"], 1),
     ],
 )
 def test_a_doubt_about_the_latest_is_a_refusal(files, seconds_apart, tmp_path):
@@ -162,6 +167,14 @@ def test_the_final_archive_is_what_gets_converted(tmp_path):
     shutil.copy2(case("gpt-mistral-nemo1-ckpt").source, run / "gpt--step=900.nemo")
     shutil.copy(EXAMPLE.source, run / "gpt.nemo")
     assert sources.planned(run.parent).fingerprint == sources.planned(EXAMPLE.source).fingerprint
+
+
+def test_a_final_archive_that_is_passed_over_gets_a_note(tmp_path):
+    write(tmp_path, ["gpt.nemo"])
+    shutil.copy(EXAMPLE.source, tmp_path / "gpt--step=900.nemo")
+    assert unshard.inspect(tmp_path).notes == [
+        "gpt.nemo was passed over, since a numbered save is newer."
+    ]
 
 
 def test_an_orbax_step_that_was_never_committed_is_refused(tmp_path):

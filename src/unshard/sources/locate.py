@@ -92,8 +92,10 @@ def _load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
         if "hyper_parameters" in saved.common:
             return nemo1.load_lightning_folder(saved, supplied)
         return megatron_lm.load_distributed(saved, supplied)
-    if latest := steps.latest_step(folder.unnoted()):
-        return _load(folder.at(latest.place.path), supplied)
+    if chosen := steps.latest_step(folder.unnoted()):
+        latest, notes = chosen
+        checkpoint = _load(folder.at(latest.place.path), supplied)
+        return replace(checkpoint, notes=notes + checkpoint.notes)
     return _load(_only_checkpoint(folder), supplied)
 
 

@@ -16,13 +16,14 @@ _DEEPEST_PART = 3  # as in iter_N/mp_rank_00/model_optim_rng.pt
 @dataclass(frozen=True)
 class Run:
     address: str  # without credentials
-    latest: Position | None = None  # unknown for a save that lies alone
+    positions: dict[str, Position]  # of its finished saves, by name
     is_named: bool = False  # the user gave the run, and not just one of its saves
 
 
 @dataclass(frozen=True)
 class Standing:
     run: Run
+    save: str
     position: Position
 
 
@@ -35,13 +36,19 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
     listed = next((step for step in finished if step.place == save), None)
     position = listed.position if listed else Position() if step is None else Position(step)
     if not (listed or save_names.is_save(save.name)):
-        return Standing(Run(str(save)), position)  # what lies beside it is not its run
-    latest = finished[-1].position if finished else None
-    return Standing(Run(str(folder), latest, not source.path.startswith(save.path)), position)
+        return Standing(
+            Run(str(save), {}), save.name, position
+        )  # what lies beside it is not its run
+    run = Run(str(folder), _positions(finished), not source.path.startswith(save.path))
+    return Standing(run, save.name, position)
 
 
 def named_run(finished: list[Step]) -> Run:
-    return Run(str(_run_folder(finished[-1].place)), finished[-1].position, is_named=True)
+    return Run(str(_run_folder(finished[-1].place)), _positions(finished), is_named=True)
+
+
+def _positions(finished: list[Step]) -> dict[str, Position]:
+    return {step.place.name: step.position for step in finished}
 
 
 def _save_around(place: Place) -> Place:

@@ -20,6 +20,10 @@ class Position(NamedTuple):
     progress: int = 0
     is_final: bool = False
 
+    @property
+    def is_numbered(self) -> bool:
+        return self.step >= 0 and not (self.progress or self.is_final)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -39,21 +43,29 @@ def finished_steps(run: Place) -> list[Step]:
         steps.append(Step(None, final, before._replace(is_final=before != Position())))
     if steps:
         return sorted(steps, key=lambda step: step.position)
-    if "checkpoints" in names:
-        return finished_steps(run / "checkpoints")
-    for launch in sorted(filter(LAUNCH.fullmatch, names), key=lambda name: (len(name), name)):
-        if later := finished_steps(run / launch):  # it disowns what lay past its start
-            steps = [step for step in steps if step.position < later[0].position] + later
+    folders = sorted(filter(LAUNCH.fullmatch, names), key=lambda name: (len(name), name))
+    launches = list(filter(None, (finished_steps(run / name) for name in folders)))
+    if "checkpoints" in names and (resumed := finished_steps(run / "checkpoints")):
+        launches.append(resumed)
+        if len(launches) > 1:  # its name does not tell when it ran
+            launches.sort(key=lambda launch: _time(launch[-1].place))
+    for launch in launches:  # each disowns what lay past its start
+        steps = [step for step in steps if step.position < launch[0].position] + launch
     return steps
 
 
-def latest_step(run: Place) -> Step | None:
-    """Refuses where two saves could each be the latest."""
+def latest_step(run: Place) -> tuple[Step, list[str]] | None:
+    """With notes on the choice. Refuses where two saves could each be the latest."""
     steps = finished_steps(run)
     if not steps:
         return None
-    latest = steps[-1]
-    rivals = [step.place for step in steps[:-1] if step.position == latest.position]
+    *earlier, latest = steps
+    rivals = [step.place for step in earlier if step.position == latest.position]
+    # Either a rollback or a copy made without the files' times.
+    lasts = (step.place for step in earlier if "-last" in step.place.name)
+    rivals += [
+        last for last in lasts if latest.number is not None and _time(last) > _time(latest.place)
+    ]
     if save_names.is_lightning(latest.place.name):
         strangers = _plain_archives(folder_of(latest.place))
         known = [step.place for step in steps]
@@ -61,7 +73,8 @@ def latest_step(run: Place) -> Step | None:
     if rivals:
         names = some([place.name for place in (latest.place, *rivals)])
         raise Refusal(f"{run} holds several saves that could be its latest: {names}. Name one.")
-    return latest
+    finals = (s.place.name for s in earlier if not save_names.is_save(s.place.name))
+    return latest, [f"{name} was passed over, since a numbered save is newer." for name in finals]
 
 
 def is_run_folder(place: Place) -> bool:
@@ -113,9 +126,9 @@ def _saves_in(run: Place) -> list[Place]:
 def _in_order(saves: list[Place]) -> list[Step]:
     numbers = [(_step_of(save), save) for save in saves]
     numbered = [Step(n, save, Position(n)) for n, save in numbers if n is not None]
-    # NeMo resumes from its newest `-last`. Higher steps that were saved before it are abandoned.
+    # NeMo resumes from its `-last`. Higher steps that were saved before it are abandoned.
     if lasts := [step for step in numbered if "-last" in step.place.name]:
-        head = max(lasts, key=lambda step: (_time(step.place), step.position))
+        head = max(lasts, key=lambda step: step.position)
         numbered = [
             s
             for s in numbered
