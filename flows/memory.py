@@ -79,13 +79,13 @@ def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
     files = [(path, found.stamp, found.touched) for path, found in open_place(step.source).walk()]
     others = [
         (found.stamp, found.touched) if (found := place.find()) else place.names()
-        for place in places(step, inputs)
+        for place in _places(step, inputs)
     ]
     options = without_credentials(params.options(step.options))
     return hashlib.sha256(repr([files, others, options]).encode()).hexdigest()
 
 
-def places(step: Model, inputs: list[list[str]]) -> list[Place]:
+def _places(step: Model, inputs: list[list[str]]) -> list[Place]:
     """Opened with the credentials of the step's own addresses."""
     typed = (step.source, step.options.get("tokenizer"), step.options.get("expect"))
     roots = {_host(place.store): place for place in map(open_place, filter(None, ("/", *typed)))}

@@ -1,6 +1,5 @@
 """The scheduled flow: converts each finished step of the watched runs, once."""
 
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,8 +12,8 @@ from unshard.containers.place import open_place
 from unshard.errors import ParityFailure, Refusal, UnshardError
 from unshard.flows.batch import convert_each
 from unshard.flows.discreet import flow
-from unshard.flows.memory import Entry, Memory, Survey, places, stamp, survey
-from unshard.pipeline import recognition
+from unshard.flows.earlier_release import registered_as
+from unshard.flows.memory import Entry, Memory, stamp, survey
 from unshard.pipeline.params import Model, Params
 from unshard.pipeline.release import Result
 from unshard.privacy import without_credentials
@@ -75,7 +74,10 @@ def _due_steps(params: Params, memory: Memory, store: "Store") -> Iterator[tuple
         entry = Entry(
             stamp(step, found.inputs, params), found.inputs, has_all_inputs=bool(found.planned)
         )
-        if fingerprint := _registered_by_0_1(step, found, memory, store):
+        scratch = params.folder / ".unshard"
+        if fingerprint := found.planned and registered_as(
+            step, found.planned, memory, store, scratch
+        ):
             memory[step] = replace(entry, fingerprint=fingerprint)
         else:
             yield step, entry
@@ -83,24 +85,6 @@ def _due_steps(params: Params, memory: Memory, store: "Store") -> Iterator[tuple
 
 def _is_unchanged(step: Model, entry: Entry, params: Params) -> bool:
     return entry.inputs is not None and entry.stamp == stamp(step, entry.inputs, params)
-
-
-def _registered_by_0_1(step: Model, found: Survey, memory: Memory, store: "Store") -> str | None:
-    """Its entries have another stamp. One holds if the version fits and is newer than the files."""
-    twin = replace(step, source=re.sub(r"(\.ckpt|\.nemo)?$", r"-last\1", step.source, count=1))
-    for past in (memory[step], memory[twin]):  # it preferred the twin
-        if past.inputs is not None or not (past.fingerprint and found.planned):
-            continue
-        files = [file for _, file in open_place(step.source).walk()]
-        files += filter(None, (place.find() for place in places(step, found.inputs)))
-        version = store.find(step.name, past.fingerprint)
-        if (
-            version
-            and all(file.modified <= version.created for file in files)
-            and recognition.is_same_model(version.record, version.config, found.planned, {})
-        ):
-            return past.fingerprint
-    return None
 
 
 def _judge(step: Model, outcome: Result | Exception, entry: Entry) -> tuple[Entry, str]:

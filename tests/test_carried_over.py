@@ -133,6 +133,16 @@ def test_a_token_that_only_the_class_knows_gets_no_id(converted, tmp_path):
     assert "mask_token that no file has" in record.notes[0]
 
 
+def test_the_given_template_wins_over_the_one_in_the_settings(tmp_path):
+    stated = {"library": "huggingface", "type": "elsewhere", "chat_template": "old"}
+    source = sources.random_gpt(tmp_path / "source", override_vocab_size=384, tokenizer=stated)
+    planned = sources.planned(source, tokenizer=GIVEN)
+    assert (
+        planned.small_files["chat_template.jinja"] == (GIVEN / "chat_template.jinja").read_bytes()
+    )
+    assert "replaces the one in the training settings" in planned.description.notes[0]
+
+
 def test_no_path_secret_or_code_is_passed_on(tmp_path):
     given = shutil.copytree(GIVEN, tmp_path / "given")
     secrets = dict.fromkeys(("name_or_path", "vocab_file", "cache_dir", "token"), "/mnt/hunter2")

@@ -2,18 +2,22 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import unshard
-from tests.support import services, sources, stored
+from tests.support import random_models, services, sources, stored
 from tests.support.cases import TOLERANCE
 from tests.support.commands import run
 from tests.support.sources import EXAMPLE, edit_text, files_of, tree_of
+from unshard.flows.earlier_release import registered_as
+from unshard.flows.memory import Memory
 from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
+from unshard.registry import open_store
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -42,6 +46,12 @@ def test_a_sentencepiece_file_that_the_user_copied_in_stays(out, converted):
     before = Path(file).stat()
     unshard.convert(EXAMPLE.source, out)
     assert Path(file).stat().st_ctime_ns == before.st_ctime_ns
+
+
+def test_another_tokenizer_is_not_taken_for_it(out, tmp_path):
+    (tmp_path / "other.model").write_bytes(random_models.sentencepiece_model(380))
+    with pytest.raises(unshard.Refusal, match="holds another model"):
+        unshard.convert(EXAMPLE.source, out, tokenizer=tmp_path / "other.model")
 
 
 @pytest.mark.parametrize("changed", ["a weight", "a setting"])
@@ -93,6 +103,24 @@ def test_the_watcher_does_not_register_its_steps_again(tmp_path, prefect_home):
     assert services.look(tmp_path, prefect_home) == [
         ("iter_0000010", "registered as models:/qwen/2")
     ]
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("changed", ["nothing", "the weights", "the template"])
+def test_a_remembered_step_counts_only_while_it_gives_the_same_model(changed, tmp_path):
+    params = Params(stored.project("watched", tmp_path))
+    step = replace(params.watched["qwen"], source=str(tmp_path / "run" / "iter_0000010"))
+    if changed == "the template":
+        Path(step.source, "tokenizer/chat_template.jinja").write_text("new")
+    planned = sources.planned(step.source)
+    if changed == "the weights":
+        outputs = planned.target.plan.shards[0].outputs
+        one, other = [i for i, (_, o) in enumerate(outputs) if "q_proj" in o.rule.target][:2]
+        for at, source in [(one, outputs[other][1]), (other, outputs[one][1])]:
+            outputs[at] = outputs[at][0], replace(outputs[at][1], tensor=source.tensor)
+    memory = Memory(tmp_path / ".unshard" / "watched.json")
+    found = registered_as(step, planned, memory, open_store(params), tmp_path)
+    assert (found is not None) == (changed == "nothing")
 
 
 @pytest.mark.services

@@ -3,7 +3,6 @@
 `watched` ran `unshard run` and one look of the watcher. `staged` ran `init` and `dvc repro`.
 """
 
-import os
 import shutil
 import sqlite3
 import tarfile
@@ -24,8 +23,6 @@ def project(name, folder, moved=False):
     shutil.copyfile(EXAMPLE.source, folder / "model.nemo")
     if name == "watched":
         shutil.copytree(WATCHED.source, folder / "run")
-        for path in (folder / "run").rglob("*"):
-            os.utime(path, (1e9, 1e9))  # saved before it was converted
     if not moved:
         _replace_root(folder, f"/srv/{name}")
     return folder

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
@@ -61,12 +60,6 @@ class Contents:
         with suppress(Refusal):
             return record.read_verdict(self.place / record.VERDICT)
         return Verdict()
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        with suppress(Refusal):
-            return read_json(self.place / "config.json")
-        return {}
 
 
 def _read_record(folder: Place) -> Record:

@@ -68,8 +68,9 @@ class Out:
         return named, named.contents()
 
     def holds_this_model(self, old: Contents, weights: Mapping[str, int]) -> bool:
+        files = old.place.read_present(recognition.TELLING_FILES)
         return old.record is not None and recognition.is_same_model(
-            old.record, old.config, self.planned, weights
+            old.record, files, self.planned, weights
         )
 
     def require_replaceable(self, old: Contents, weights: Mapping[str, int]) -> None:

@@ -1,11 +1,18 @@
 """How an earlier conversion's record relates to the one that is planned."""
 
+import json
 from collections.abc import Mapping
-from typing import Any
+
+from isal.isal_zlib import crc32
+from tokenizers import Tokenizer
 
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Record
+from unshard.pipeline.target import Target
+from unshard.tokenizer.carried import TEMPLATE
 from unshard.tokenizer.export import SENTENCEPIECE_FILES
+
+TELLING_FILES = ("config.json", "tokenizer.json", TEMPLATE)
 
 
 def has_planned_bytes(earlier: Record, planned: Planned) -> bool:
@@ -25,20 +32,36 @@ def is_current(earlier: Record, planned: Planned) -> bool:
 
 
 def is_same_model(
-    earlier: Record, config: Mapping[str, Any], planned: Planned, weights: Mapping[str, int]
+    earlier: Record, files: Mapping[str, bytes], planned: Planned, weights: Mapping[str, int]
 ) -> bool:
     """Whether it came from the same input, or from one that gives the same bytes.
 
-    Format 1's fingerprint followed another formula, so there the checksums of the `weights`
-    decide. While none are known, the answer is whether it could be.
+    Format 1's fingerprint followed another formula, so there its `TELLING_FILES` and the checksums
+    of the `weights` decide. While none are known, the answer is whether it could be.
     """
     if earlier.weights_recipe is not None:
         return earlier.fingerprint == planned.fingerprint or has_planned_bytes(earlier, planned)
-    new, about = planned.target.config, planned.description
+    about = planned.description
+    # A file that has changed since tells nothing of what it was made from.
+    whole = {name: data for name, data in files.items() if crc32(data) == earlier.files.get(name)}
     return (
         (earlier.weight_bytes, earlier.has_tokenizer) == (about.weight_bytes, about.has_tokenizer)
-        and all(new.get(k, v) == v or k.endswith("_token_id") for k, v in config.items())
         and weights.items() <= earlier.files.items()
+        and not _contradict(whole, planned.target)
+    )
+
+
+def _contradict(files: Mapping[str, bytes], target: Target) -> bool:
+    """Later releases carry more over, so only what both have is compared."""
+    config = json.loads(files.get("config.json", "{}"))
+    if any(value not in (None, target.config.get(key, value)) for key, value in config.items()):
+        return True
+    if not (target.tokenizer and "tokenizer.json" in files):
+        return False
+    ids = Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab()
+    template = str(target.tokenizer.chat_templates.get("default")).splitlines()
+    return not ids.items() <= target.tokenizer.vocabulary.build().get_vocab().items() or (
+        TEMPLATE in files and files[TEMPLATE].decode().splitlines() != template
     )
 
 

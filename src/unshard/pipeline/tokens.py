@@ -1,6 +1,6 @@
 """The source's tokenizer, its special ids, and how many embedding rows belong to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unshard.containers.inputs import Inputs
@@ -34,6 +34,14 @@ def open_tokenizer(
             vocabulary = files.open_vocabulary(source, options.fallback_tokenizer, inputs)
         if vocabulary is None and required:
             raise files.missing(source)
+        given = (
+            vocabulary and options.tokenizer and vocabulary.carried.chat_templates.get("default")
+        )
+        if vocabulary and given and source.chat_template not in (None, given):
+            source = replace(source, chat_template=None)
+            vocabulary.carried.notes.append(
+                "The given tokenizer's chat template replaces the one in the training settings."
+            )
         return SourceTokenizer(vocabulary, source) if vocabulary else None
     except Refusal:
         if options.no_tokenizer:

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,6 @@ from unshard.registry.stored import StoredModel
 from unshard.sources.standing import Run, Standing, standing
 
 
-@dataclass(frozen=True)
-class Registered:
-    record: Record
-    config: dict[str, Any]
-    created: float  # in seconds since 1970
-
-
 class Store:
     def __init__(self, params: Params) -> None:
         self._settings = params.registry
@@ -40,12 +33,13 @@ class Store:
         with session(self._folder) as client:
             return bool(queries.versions(client, name, fingerprint=fingerprint))
 
-    def find(self, name: str, fingerprint: str) -> Registered | None:
+    def find(self, name: str, fingerprint: str) -> tuple[Record, dict[str, bytes]] | None:
+        """A version's record, and the files by which it is recognised."""
         with session(self._folder) as client:
             for version in queries.versions(client, name, fingerprint=fingerprint):
                 stored = self._stored(client, version)
                 if record := stored.record():
-                    return Registered(record, stored.config(), version.creation_timestamp / 1000)
+                    return record, stored.read(recognition.TELLING_FILES)
         return None
 
     def register(self, name: str, proven: Proven) -> Version:
@@ -67,15 +61,11 @@ class Store:
 
     def follow(self, name: str, run: Run) -> int | None:
         """After a rollback, moves the alias back, and returns the version that it went to."""
-        with session(self._folder) as client:
-            try:
-                before = (held := self._alias(client, name)).holder()
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-                return None
+        with session(self._folder) as client, queries.unless_missing():
+            before = (held := self._alias(client, name)).holder()
             held.follow(self._from_here(run))
             return None if held.holder() == before else held.holder()
+        return None
 
     def log_failure(
         self, name: str, about: Description, verdict: Verdict, report: str | None

@@ -1,16 +1,14 @@
 """The files of a registered version."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
-from unshard.containers.documents import read_json
 from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal
 from unshard.pipeline import files, record
@@ -46,10 +44,9 @@ class StoredModel:
         except Refusal:
             return None
 
-    def config(self) -> dict[str, Any]:
-        with suppress(Refusal), self._holding(f"{WEIGHTS}/config.json") as root:
-            return read_json(root / WEIGHTS / "config.json")
-        return {}
+    def read(self, names: Sequence[str]) -> dict[str, bytes]:
+        with self._holding(*(f"{WEIGHTS}/{name}" for name in names)) as root:
+            return (root / WEIGHTS).read_present(names)
 
     def is_intact(self, listed: Record) -> bool:
         """Whether it can load, and holds the recorded bytes and nothing besides."""

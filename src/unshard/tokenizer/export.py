@@ -32,6 +32,12 @@ class SourceTokenizer:
             if role not in vocabulary.roles:
                 raise Refusal(f"The model needs a {role} token, and the tokenizer has none.")
 
+    @property
+    def chat_templates(self) -> dict[str, Any]:
+        """By name. One in the training settings replaces the vocabulary's."""
+        stated = {"default": self._source.chat_template} if self._source.chat_template else {}
+        return self.vocabulary.carried.chat_templates | stated
+
     def is_qwens(self) -> bool:
         """Whether Qwen2Tokenizer, which keeps only tokens and merges, gives the same ids."""
         if not self.vocabulary.has_own_rule:
@@ -87,9 +93,7 @@ class SourceTokenizer:
             config["add_prefix_space"] = True  # or version 4 would switch it off
 
         texts = {"tokenizer.json": tokenizer.to_str()}
-        templates = dict(vocabulary.carried.chat_templates)
-        if self._source.chat_template:
-            templates["default"] = self._source.chat_template
+        templates = self.chat_templates
         if templates.keys() == {"default"}:
             texts[TEMPLATE] = str(templates["default"])
         elif templates:
