@@ -57,7 +57,7 @@ class ShardFile:
     def _open(self) -> int:
         with self._lock:
             if self._descriptor is None:
-                self._path.unlink(missing_ok=True)  # it may be a hard link to a published file
+                self._path.unlink(missing_ok=True)  # a try that failed may have left one
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
                 os.ftruncate(self._descriptor, self._shard.size)
                 write_at(self._descriptor, memoryview(self._shard.header), 0)
