@@ -9,7 +9,7 @@ from unshard.errors import Refusal, some
 from unshard.sources import steps
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
-from unshard.sources.save_names import LAUNCH, RANK_FOLDER, TRACKER
+from unshard.sources.save_names import LAUNCH, RANK_FOLDER, TRACKER, folder_of
 from unshard.sources.settings import Supplied
 from unshard.sources.t5x import checkpoint as t5x
 from unshard.sources.unfinished import is_unfinished
@@ -61,7 +61,7 @@ def _load_file(source: Place, supplied: Supplied) -> Checkpoint:
 
 
 def _load_torch_file(file: Place, supplied: Supplied) -> Checkpoint:
-    folder = file.parent.parent if RANK_FOLDER.fullmatch(file.parent.name) else file.parent
+    folder = folder_of(file)
     if file.name == nemo1.WEIGHTS_FILE and (folder / nemo1.CONFIG).is_file():
         return nemo1.load_folder(folder, supplied)
     files = stores.RankFiles(folder, file.name)
@@ -110,9 +110,8 @@ def _only_checkpoint(folder: Place) -> Place:
     saves = [name for name in names if name.endswith((".nemo", ".ckpt", "model_optim_rng.pt"))]
     saves = saves or [name for name in names if name.startswith(("iter_", "checkpoints"))]
     saves = saves or list(filter(LAUNCH.fullmatch, names))
-    if (
-        not saves and len(names) == 1 and folder.store.is_archive and not folder.name
-    ):  # an archive of one folder
+    is_archive_of_one = folder.store.is_archive and not folder.name and len(names) == 1
+    if not saves and is_archive_of_one:
         saves = names
     if len(saves) == 1:
         return folder / saves[0]

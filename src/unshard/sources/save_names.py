@@ -23,6 +23,18 @@ _NOT_A_NAME = re.compile(
 )
 
 
+def folder_of(save: Place) -> Place:
+    """The folder that it lies in, above any rank's own."""
+    return save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
+
+
+def numbered(pattern: re.Pattern[str], run: Place) -> list[tuple[int, str]]:
+    """The step and the name of each save that is named so, lowest first."""
+    return sorted(
+        (int(match[1]), match[0]) for match in map(pattern.fullmatch, run.names()) if match
+    )
+
+
 def is_lightning(name: str) -> bool:
     return bool(_LIGHTNING.search(name))
 

@@ -36,9 +36,8 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
     listed = next((step for step in finished if step.place == save), None)
     position = listed.position if listed else Position() if step is None else Position(step)
     if not (listed or save_names.is_save(save.name)):
-        return Standing(
-            Run(str(save), {}), save.name, position
-        )  # what lies beside it is not its run
+        # What lies beside it is not its run.
+        return Standing(Run(str(save), {}), save.name, position)
     run = Run(str(folder), _positions(finished), not source.path.startswith(save.path))
     return Standing(run, save.name, position)
 
@@ -63,6 +62,6 @@ def _save_around(place: Place) -> Place:
 
 
 def _run_folder(save: Place) -> Place:
-    folder = steps.folder_of(save)
+    folder = save_names.folder_of(save)
     is_in_launch = folder.name == "checkpoints" and save_names.LAUNCH.fullmatch(folder.parent.name)
     return folder.parent.parent if is_in_launch else folder

@@ -67,7 +67,7 @@ def latest_step(run: Place) -> tuple[Step, list[str]] | None:
         last for last in lasts if latest.number is not None and _time(last) > _time(latest.place)
     ]
     if save_names.is_lightning(latest.place.name):
-        strangers = _plain_archives(folder_of(latest.place))
+        strangers = _plain_archives(save_names.folder_of(latest.place))
         known = [step.place for step in steps]
         rivals += [p for p in strangers if p not in known and _time(p) > _time(latest.place)]
     if rivals:
@@ -85,10 +85,6 @@ def is_run_folder(place: Place) -> bool:
     return place.is_dir() and not is_one_save
 
 
-def folder_of(save: Place) -> Place:
-    return save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
-
-
 def lightning_step(state: object, name: str) -> int | None:
     """NeMo 2 puts one less than the step into the name, and by default none at all."""
     stored = state.get("global_step") if isinstance(state, dict) else None
@@ -101,10 +97,7 @@ def _tracked(run: Place) -> list[Step]:
     if text != "release" and not (text.isdecimal() and len(text) < 20):
         raise damage(run / TRACKER, "it holds neither a number nor the word release")
     last = (0, text) if text == "release" else (int(text), f"iter_{int(text):07d}")
-    numbered = sorted(
-        (int(match[1]), match[0]) for match in map(MEGATRON.fullmatch, run.names()) if match
-    )
-    saves = [*(save for save in numbered if save[0] < last[0]), last]
+    saves = [*(save for save in save_names.numbered(MEGATRON, run) if save[0] < last[0]), last]
     return [Step(number, run / name, Position(number)) for number, name in saves]
 
 
@@ -185,14 +178,8 @@ def _plain_archives(folder: Place) -> list[Place]:
 
 def _position_before(save: Place, steps: list[Step]) -> Position:
     time = _time(save)
-    return next(
-        (
-            s.position
-            for s in sorted(steps, key=lambda s: s.position, reverse=True)
-            if _time(s.place) <= time
-        ),
-        Position(),
-    )
+    backwards = sorted(steps, key=lambda step: step.position, reverse=True)
+    return next((step.position for step in backwards if _time(step.place) <= time), Position())
 
 
 def _step_of(save: Place) -> int | None:

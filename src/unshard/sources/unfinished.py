@@ -7,7 +7,7 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources import save_names
-from unshard.sources.save_names import RANK_FOLDER, T5X
+from unshard.sources.save_names import T5X
 
 _COMMIT = "commit_success.txt"
 _ORBAX_METADATA = "_CHECKPOINT_METADATA"
@@ -26,13 +26,12 @@ def is_marked_unfinished(save: Place) -> bool:
         return save_names.is_save(save.name) or save_names.is_save(save.name.partition(".")[0])
     if not (save_names.is_lightning(save.name) or save.name.endswith((".ckpt", ".nemo", "-last"))):
         return False
-    folder = save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
     stem = re.sub(r"(-EMA)?(\.ckpt|\.nemo)?$", "", save.name)
-    return (folder / f"{stem}-unfinished").is_file()
+    return (save_names.folder_of(save) / f"{stem}-unfinished").is_file()
 
 
 def first_committed(run: Place) -> int | None:
-    steps = sorted((int(match[1]), match[0]) for match in map(T5X.fullmatch, run.names()) if match)
+    steps = save_names.numbered(T5X, run)
     return next((step for step, name in steps if (run / name / _COMMIT).is_file()), None)
 
 
