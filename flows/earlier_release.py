@@ -27,7 +27,7 @@ def registered_as(
         if past.inputs is None and past.fingerprint:
             version = store.find(step.name, past.fingerprint)
             with suppress(Refusal):  # the conversion will report it
-                if version and recognition.is_same_model(
+                if version and recognition.is_same_in_format_1(
                     *version, planned, _checksums(planned, scratch)
                 ):
                     return past.fingerprint

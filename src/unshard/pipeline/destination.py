@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
+from unshard.containers.inputs import Inputs
 from unshard.containers.place import Place, is_remote, is_web, local_path, open_place
 from unshard.errors import Refusal, UsageError
 from unshard.pipeline import record
@@ -113,7 +114,8 @@ class Bucket(Destination):
     def __init__(self, address: str, folder: Path) -> None:
         from unshard.containers.remote import Remote
 
-        self._store, self._place = Remote(address), open_place(address)
+        self._store = Remote(address)
+        self._place = Place(self._store, self._store.root, Inputs())
         self.address = self._place.address
         key = hashlib.sha256(str(self._place).encode()).hexdigest()[:16]
         self.workspace_root = folder / ".unshard" / key
@@ -123,7 +125,6 @@ class Bucket(Destination):
         place = open_place(self.address)
         for name in names:
             (workspace.model / name).parent.mkdir(exist_ok=True)
-            (workspace.model / name).unlink(missing_ok=True)
             with (workspace.model / name).open("wb") as file:
                 shutil.copyfileobj((place / name).blob().open(), file, 16 << 20)
         return workspace.model

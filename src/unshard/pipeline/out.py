@@ -41,10 +41,9 @@ class Out:
         if self.is_own and not self._namesakes():
             return None  # its name would need the fingerprint, which may need the copy
         destination, old = self.examine({})
-        is_whole = old.record and old.ours >= set(old.record.own_files)
         if (
             old.record
-            and is_whole
+            and old.ours >= set(old.record.own_files)
             and recognition.is_current(old.record, self.planned)
             and proof.satisfies(old.verdict, self.planned.options)
             and old.is_intact
@@ -68,10 +67,12 @@ class Out:
         return named, named.contents()
 
     def holds_this_model(self, old: Contents, weights: Mapping[str, int]) -> bool:
+        if old.record is None:
+            return False
+        if old.record.weights_recipe is not None:
+            return recognition.is_same_model(old.record, self.planned)
         files = old.place.read_present(recognition.TELLING_FILES)
-        return old.record is not None and recognition.is_same_model(
-            old.record, files, self.planned, weights
-        )
+        return recognition.is_same_in_format_1(old.record, files, self.planned, weights)
 
     def require_replaceable(self, old: Contents, weights: Mapping[str, int]) -> None:
         if old.foreign and not old.ours:

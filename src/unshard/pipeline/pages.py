@@ -11,6 +11,7 @@ import jinja2
 
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import record
+from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Description
 
 LOWEST_EXPONENT = -9  # exact agreement is drawn on this line
@@ -22,6 +23,10 @@ class Facts:
     description: Description
     origins: dict[str, dict[str, Any]]
     mapping: Iterable[dict[str, Any]]
+
+    @staticmethod
+    def of(planned: Planned) -> "Facts":
+        return Facts(planned.description, planned.origins, planned.target_manifest())
 
 
 def write_report(file: Path, facts: Facts, verdict: Verdict) -> None:

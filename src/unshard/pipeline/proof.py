@@ -121,7 +121,7 @@ def judge(planned: Planned, folder: Place) -> Verdict:
 def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
     if verdict.passed:
         return
-    facts = pages.Facts(planned.description, planned.origins, planned.target_manifest())
+    facts = pages.Facts.of(planned)
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
         stem, numbers = report.stem, count(2)

@@ -31,16 +31,16 @@ def is_current(earlier: Record, planned: Planned) -> bool:
     )
 
 
-def is_same_model(
+def is_same_model(earlier: Record, planned: Planned) -> bool:
+    """Whether it came from the same input, or from one that gives the same bytes."""
+    return earlier.fingerprint == planned.fingerprint or has_planned_bytes(earlier, planned)
+
+
+def is_same_in_format_1(
     earlier: Record, files: Mapping[str, bytes], planned: Planned, weights: Mapping[str, int]
 ) -> bool:
-    """Whether it came from the same input, or from one that gives the same bytes.
-
-    Format 1's fingerprint followed another formula, so there its `TELLING_FILES` and the checksums
-    of the `weights` decide. While none are known, the answer is whether it could be.
-    """
-    if earlier.weights_recipe is not None:
-        return earlier.fingerprint == planned.fingerprint or has_planned_bytes(earlier, planned)
+    """Its fingerprint followed another formula, so its `TELLING_FILES` and the checksums of the
+    `weights` decide. While none are known, the answer is whether it could be the same."""
     about = planned.description
     # A file that has changed since tells nothing of what it was made from.
     whole = {name: data for name, data in files.items() if crc32(data) == earlier.files.get(name)}
