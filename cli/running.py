@@ -71,18 +71,19 @@ def run_stage(stage: str, name: str) -> None:
     params = Params()
     require_name(name)
     stages = Stages(params, name)
-    with display.showing_progress():
-        if stage == "identify":
+    if stage == "identify":
+        with display.showing_progress():
             stages.identify()
-        elif stage == "build":
+    elif stage == "build":
+        with display.showing_progress():
             stages.build()
-        elif stage == "parity":
+    elif stage == "parity":
+        with display.showing_progress():
             verdict = stages.check_parity()
-        else:
-            result = stages.publish(lambda proven: open_store(params).register(name, proven))
-    if stage == "parity":
         display.show_verdict(verdict)
-    elif stage == "register":
+    else:
+        with display.showing_progress():
+            result = stages.publish(lambda proven: open_store(params).register(name, proven))
         display.show_result(result, stages.model.source)
         if not stages.has_built(result.record):
             print(

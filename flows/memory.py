@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,11 @@ class Memory:
     def expire_all_but(self, name: str, present: Iterable[Model]) -> None:
         """A step that leaves its run and comes back has to claim the alias anew."""
         gone = self._entries.keys() - set(map(_key, present))
-        for entry in (self._entries[key] for key in gone if key.startswith(f"{name}: ")):
-            entry["stamp"] = ""
-        self._save()
+        entries = (self._entries[key] for key in gone if key.startswith(f"{name}: "))
+        if stamped := [entry for entry in entries if entry.get("stamp")]:
+            for entry in stamped:
+                entry["stamp"] = ""
+            self._save()
 
     def _save(self) -> None:
         self._file.with_suffix(".new").write_text(json.dumps(self._entries, indent=2))
@@ -63,12 +66,16 @@ def survey(step: Model, params: Params) -> Survey:
         planned = planning.plan(planning.load(source, options))
     if options.expect:
         open_place(options.expect, source.inputs).find()
-    own, noted = f"{source.path}/", {(_host(s), path) for s, path in source.inputs.paths()}
+    host_of = cache(_host)
+    own, noted = (
+        f"{source.path}/",
+        {(host_of(store), path) for store, path in source.inputs.paths()},
+    )
     # The step's own files are always watched, and the folders above it change with each new step.
     outside = [
         [host, path]
         for host, path in sorted(noted)
-        if host != _host(source.store)
+        if host != host_of(source.store)
         or not (f"{path}/".startswith(own) or own.startswith(f"{path}/"))
     ]
     return Survey(outside, planned)

@@ -108,7 +108,7 @@ class Remote(Store):
             with reaching(self.address(path)), suppress(FileNotFoundError, NotADirectoryError):
                 return dict(self._filesystem.info(self._key(path)))
         except PermissionError:
-            return {"type": "directory"}  # leave for `run/` need not cover the name `run`
+            return {"type": "directory"}  # a permission for `run/` need not cover `run`
         return None
 
     def _listing(self, folder: str) -> dict[str, Entry]:

@@ -137,18 +137,9 @@ def _links(answer: requests.Response) -> list[str] | None:
         page += block
         limits.enforce(answer.url, "the size of a page", len(page), limits.CONFIG_BYTES)
     folder = urlsplit(answer.url).path.rstrip("/") + "/"
-    links = (
-        urljoin(folder, html.unescape(link))
-        for link in _LINK.findall(page.decode("utf-8", "replace"))
-    )
-    children = (posixpath.split(link.rstrip("/")) for link in links)
-    return (
-        list(
-            {
-                unquote(name)
-                for parent, name in children
-                if f"{parent.rstrip('/')}/" == folder and name
-            }
-        )
-        or None
-    )
+    names = set()
+    for link in _LINK.findall(page.decode("utf-8", "replace")):
+        parent, name = posixpath.split(urljoin(folder, html.unescape(link)).rstrip("/"))
+        if name and f"{parent.rstrip('/')}/" == folder:
+            names.add(unquote(name))
+    return list(names) or None
