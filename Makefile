@@ -1,11 +1,13 @@
 PYTHON ?= python3
+MIXES ?= 200
+SEED ?= 0
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # The editable install links each file, so a new file, which touches its folder, needs a new one.
 FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache__)
 
-.PHONY: install demo test lint bench check-install lock
+.PHONY: install demo test lint bench check-install lock oracle oracle-cases oracle-env oracle-bridge-env
 
 install: .venv/.project
 
@@ -28,6 +30,18 @@ bench: install
 check-install: install
 	tests/check_install.sh $(PYTHON)
 
+oracle: install .venv-4.57/.installed oracle-cases
+	$(BIN)/python -m oracle.check @build/oracle/sweep.txt @build/oracle/mixes.txt
+
+oracle-cases: build/oracle/.recorder
+	.venv-oracle/bin/python -m oracle.megatron_lm sweep build/oracle/sweep --list build/oracle/sweep.txt
+	.venv-oracle/bin/python -m oracle.megatron_lm mixes build/oracle/mixes --list build/oracle/mixes.txt \
+		--seed $(SEED) --count $(MIXES)
+
+oracle-env: .venv-oracle/.installed
+
+oracle-bridge-env: .venv-oracle-bridge/.installed .venv-oracle-bridge-0.6.2/.installed
+
 # Each build of torch pins its own GPU libraries, so the lock leaves those out.
 lock: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
@@ -49,4 +63,24 @@ lock: install
 # Transformers 4.57, laid over the main environment for the tests that load folders with it.
 .venv-4.57/.installed: tests/transformers-4.57.lock | .venv/.dependencies
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target .venv-4.57 -r $<
+	touch $@
+
+.venv-oracle/.installed: oracle/megatron_lm/setup.sh
+	PYTHON=$(PYTHON) sh $< $(@D)
+	touch $@
+
+.venv-oracle-bridge/.installed: oracle/bridge/setup.sh
+	PYTHON=$(PYTHON) sh $< $(@D) 0.8.0
+	touch $@
+
+.venv-oracle-bridge-0.6.2/.installed: oracle/bridge/setup.sh
+	PYTHON=$(PYTHON) sh $< $(@D) 0.6.2
+	touch $@
+
+# A recording is kept while its recipe stays the same, and the code that turns a recipe into files.
+RECORDER := oracle/cpu.py oracle/recording.py \
+	$(addprefix oracle/megatron_lm/,case.py fixture.py rank.py shims.py weights.py tokenizer.model)
+build/oracle/.recorder: .venv-oracle/.installed $(RECORDER)
+	rm -rf build/oracle
+	mkdir -p build/oracle
 	touch $@

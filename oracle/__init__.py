@@ -1,0 +1,1 @@
+"""Records tiny checkpoints with the real frameworks, and checks unshard against them."""

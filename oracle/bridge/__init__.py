@@ -1,0 +1,1 @@
+"""Runs Megatron-Bridge on a CPU."""

@@ -1,0 +1,101 @@
+"""Judges a converted folder against its case, with Transformers alone.
+
+As a program it answers one request a line, so that another release of Transformers can judge too.
+"""
+
+import contextlib
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+# Right conversions are within 2e-5, and the faintest known fault costs 3.5e-4.
+TOLERANCE = 1e-4
+
+
+class Wrong(Exception):
+    """The outcome is not the recorded one."""
+
+
+def read_case(case: Path) -> dict[str, Any]:
+    return json.loads((case / "case.json").read_text(encoding="utf-8"))
+
+
+def judge(out: Path, case: Path) -> float:
+    """The largest error of any logit. Raises `Wrong`, or whatever Transformers raises."""
+    facts, inputs = read_case(case), load_file(case / "expected.safetensors")
+    recorded = inputs.pop("logits")
+    inputs.pop("encoder_hidden_states", None)
+    model = _load(out, has_encoder="decoder_input_ids" in inputs)
+    with torch.no_grad():
+        logits = model(**inputs).logits
+    rows = logits.shape[-1]
+    if not facts["vocab_size"] <= rows <= recorded.shape[-1]:  # padding may be kept or cut
+        raise Wrong(f"it has {rows} rows for {facts['vocab_size']} tokens")
+    error = (logits - recorded[..., :rows]).abs().max().item()
+    if not error <= TOLERANCE:  # also NaN
+        raise Wrong(f"the logits are off by {error:.1e}")
+    model.generate(input_ids=inputs["input_ids"][:1, :8], min_new_tokens=3, max_new_tokens=3)
+    if facts["tokenizer_samples"]:
+        _judge_tokens(out, facts, model.generation_config.eos_token_id)
+    return error
+
+
+def explain(error: Exception) -> str:
+    """One line. For a crash it says where."""
+    text = " ".join(str(error).split())
+    if isinstance(error, Wrong):
+        return text
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {text}"
+
+
+def quieten() -> None:
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)  # more are slower on models this small
+
+
+def _load(out: Path, has_encoder: bool) -> Any:
+    auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model, loading = auto.from_pretrained(out, dtype=torch.float32, output_loading_info=True)
+    if complaints := {kind: found for kind, found in loading.items() if found}:
+        raise Wrong(f"it loads with complaints: {complaints}")
+    if model.config.architectures != [type(model).__name__]:
+        raise Wrong(f"{model.config.architectures} loads as {type(model).__name__}")
+    return model.eval()
+
+
+def _judge_tokens(out: Path, facts: dict[str, Any], stops: int | list[int] | None) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    for sample in facts["tokenizer_samples"]:
+        ids = tokenizer(sample["text"], add_special_tokens=False).input_ids
+        if ids != sample["ids"]:
+            raise Wrong(f"{sample['text']!r} becomes {ids}, not {sample['ids']}")
+    end = facts["special_token_ids"]["eos"]
+    if tokenizer.eos_token_id != end:
+        raise Wrong(f"the tokenizer ends a text with {tokenizer.eos_token_id}, not {end}")
+    if end not in (stops if isinstance(stops, list) else [stops]):
+        raise Wrong(f"generation stops on {stops}, not {end}")
+
+
+def _serve(release: str) -> None:
+    if not transformers.__version__.startswith(release):
+        raise SystemExit(f"This is Transformers {transformers.__version__}, not {release}.")
+    quieten()
+    for request in sys.stdin:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                answer: float | str = judge(*map(Path, json.loads(request)))
+        except Exception as error:
+            answer = explain(error)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

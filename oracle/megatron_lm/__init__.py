@@ -1,0 +1,1 @@
+"""Runs Megatron-LM on a CPU."""
