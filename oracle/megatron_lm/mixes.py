@@ -64,6 +64,8 @@ def draw(seed: int, number: int, attempt: int = 0) -> Case:
         changes = _CHANGES | (_LATENT_CHANGES if mix["multi_latent_attention"] else _PLAIN_CHANGES)
         changes |= _EXPERT_CHANGES if mix["num_experts"] else {_experts: 1}
         mix.random.choices(list(changes), list(changes.values()))[0](mix)
+    if number % 5 == 0:
+        _IN_TURN[number // 5 % len(_IN_TURN)](mix)
     _reconcile(mix)
     tp, pp, ep = _split(mix)
     latent_without_rank = mix["multi_latent_attention"] and not mix["q_lora_rank"]
@@ -352,9 +354,9 @@ def _other_norm(mix: Mix) -> None:
     mix.set(normalization="LayerNorm" if mix["normalization"] == "RMSNorm" else "RMSNorm")
 
 
-def _other_activation(mix: Mix) -> None:
+def _other_activation(mix: Mix, chosen: str | None = None) -> None:
     flags = ("swiglu", "squared_relu", "openai_gelu", "quick_geglu")
-    chosen = mix.pick(*flags, "gelu", "geglu", "geglu")
+    chosen = chosen or mix.pick(*flags, "gelu", "geglu", "geglu")
     mix.set(**{flag: flag == chosen for flag in flags})
     mix.config.pop("gated_linear_unit", None)
     if chosen == "geglu":
@@ -459,6 +461,16 @@ _EXPERT_CHANGES: dict[Step, int] = {
     _one_of("moe_token_dispatcher_type", "alltoall", "allgather"): 1,
     _in_config("moe_router_topk_scaling_factor", 1.5): 1,
 }
+# Every fifth mix also gets one of these, which chance alone can leave out of 200.
+_IN_TURN: tuple[Step, ...] = (
+    _one_of("rotary_interleaved", True),
+    _one_of("position_embedding_type", "none"),
+    lambda mix: _other_activation(mix, "geglu"),
+    _one_of("rotary_interleaved", True),
+    _one_of("position_embedding_type", "learned_absolute"),
+    lambda mix: _other_activation(mix, "openai_gelu"),
+    _llama3_rope,
+)
 
 
 def _reconcile(mix: Mix) -> None:
