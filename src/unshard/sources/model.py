@@ -1,0 +1,106 @@
+"""The math of a model, as a tree of frozen values in words that belong to no framework."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, TypeVar
+
+from unshard.sources.roles import Owner
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu", "relu2"]
+NormKind = Literal["RMSNorm", "LayerNorm"]
+
+
+@dataclass(frozen=True)
+class Cited:
+    """A config value, with the training settings that it comes from."""
+
+    value: object
+    origin: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def cite(self, name: str, value: object = ...) -> Cited:
+        """The field `name` with its origin, or a value that was derived from it."""
+        origin = self.origins.get(name, "follows from the class")
+        return Cited(getattr(self, name) if value is ... else value, origin)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Node):
+    kind: NormKind = "RMSNorm"
+    epsilon: float
+    adds_one: bool = False  # to its weight
+    has_weight: bool = True
+    has_bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op(Node):
+    """What a block computes between its norms. `sources/ops/` has one file for each."""
+
+    kind: ClassVar[str]  # a layer has at most one block of a kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Node):
+    """x += norm_after(op(norm_before(x)))"""
+
+    layer: int
+    op: Op
+    norm_before: Norm | None
+    norm_after: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack(Node):
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+
+    @property
+    def layers(self) -> int:
+        return self.blocks[-1].layer + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Node):
+    scale: float = 1.0
+    learned_positions: int = 0  # the rows of a table that is added
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head(Node):
+    tied: bool
+    scale: float = 1.0  # of its input
+    cap: float | None = None  # logits = cap * tanh(logits / cap)
+
+
+O = TypeVar("O", bound=Op)  # noqa: E741
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Node):
+    hidden: int
+    embedding: Embedding
+    stacks: Mapping[str, Stack]  # "decoder", with or without an "encoder" before it
+    head: Head | None
+    context: int | None = None
+    dropout: float = field(default=0.0, compare=False)
+
+    def blocks(self) -> Iterator[tuple[Owner, Block]]:
+        for name, stack in self.stacks.items():
+            for block in stack.blocks:
+                yield Owner(name, block.layer, block.op.kind), block
+
+    def ops(self, kind: type[O]) -> list[O]:
+        return [block.op for _, block in self.blocks() if isinstance(block.op, kind)]
+
+    def label(self, owner: Owner) -> str:
+        """A block's name in messages."""
+        is_plain_decoder = list(self.stacks) == ["decoder"]
+        return f"{'' if is_plain_decoder else f'{owner.stack} '}layer {owner.layer} {owner.block}"
+
+    def encoder_only(self) -> "Model":
+        return replace(self, stacks={"encoder": self.stacks["encoder"]}, head=None)
