@@ -1,0 +1,1 @@
+"""For each op: its math as a frozen value, and Megatron's settings and tensor names for it."""

@@ -1,0 +1,123 @@
+"""Attention with grouped queries, and T5's attention to the encoder."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from unshard.sources.model import Node, Norm
+from unshard.sources.ops import rope
+from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing, is_on_in_layer
+from unshard.sources.ops.rope import Rope
+from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, Part
+from unshard.sources.settings import Findings, Settings, show
+
+QUERY, KEY, VALUE = Part("query"), Part("key"), Part("value")
+QUERY_NORM, KEY_NORM = Part("query_norm"), Part("key_norm")
+POSITION_BIAS = Part("position_bias")  # [buckets, heads]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionBias(Node):
+    """T5's learned addition to the scores, by bucket of distance."""
+
+    buckets: int
+    max_distance: int
+    shared: bool = True  # by the layers of a stack
+    factor: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(MegatronOp):
+    kind: ClassVar[str] = "attention"
+
+    heads: int
+    groups: int  # key and value heads
+    head_dim: int
+    score_scale: float
+    score_cap: float | None = None  # scores = cap * tanh(scores / cap)
+    window: int | None = None  # the keys in view, with the query's own
+    rope: Rope | None = None
+    position_bias: PositionBias | None = None
+    query_norm: Norm | None = None  # over each head, before rope
+    key_norm: Norm | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    @classmethod
+    def read(cls, settings: Settings, basics: Basics, layer: int) -> Self:
+        found = Findings(settings)
+        found.take(basics, "heads", "groups", "qkv_bias", "rope", output_bias="linear_bias")
+        head_dim = settings.integer("kv_channels", max(1, basics.hidden // basics.heads))
+        found["head_dim"] = head_dim
+        found["score_scale"] = settings.number("softmax_scale", head_dim**-0.5)
+        found["score_cap"] = settings.optional_number("attn_logit_softcapping")
+        found["window"] = read_window(settings, basics, layer)
+        norm = basics.norm if settings.flag("qk_layernorm") else None
+        found.put(settings.take_origin(), query_norm=norm, key_norm=norm)
+        if lacks_rope(settings, basics, layer):
+            found["rope"] = None
+        if basics.rope:
+            rope.require_pairs(settings, basics.rope, head_dim)
+        if basics.heads % basics.groups:
+            settings.refuse(f"{basics.heads} heads cannot form {basics.groups} query groups.")
+        return found.build(cls)
+
+    def modules(self, packing: Packing) -> dict[str, Module]:
+        qkv = self._fused(packing, QUERY, KEY, VALUE)
+        output = Module((OUTPUT,), Arrangement.COLUMNS)
+        return {
+            "input_layernorm.": Module((NORM_BEFORE,)),
+            "self_attention.linear_qkv.layer_norm_": Module((NORM_BEFORE,)),
+            "self_attention.linear_qkv.": qkv,
+            "self_attention.query_key_value.": qkv,
+            "self_attention.q_layernorm.": Module((QUERY_NORM,)),
+            "self_attention.k_layernorm.": Module((KEY_NORM,)),
+            "self_attention.linear_proj.": output,
+            "self_attention.dense.": output,
+            "self_attention.linear_proj.post_layernorm.": Module((NORM_AFTER,)),
+        }
+
+    def _fused(self, packing: Packing, *parts: Part) -> Module:
+        sizes = tuple((self.heads if p == QUERY else self.groups) * self.head_dim for p in parts)
+        groups = {
+            "group, role, channel": self.groups,
+            "role, head, channel": None,
+            "head, channel, role": self.groups * self.head_dim,
+        }
+        return Module(parts, Arrangement.ROWS, sizes, groups[packing.row_order])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossAttention(Attention):
+    kind: ClassVar[str] = "cross-attention"
+
+    def modules(self, packing: Packing) -> dict[str, Module]:
+        return {
+            "post_attention_layernorm.": Module((NORM_BEFORE,)),
+            "inter_attention.query.": Module((QUERY,), Arrangement.ROWS),
+            "inter_attention.key_value.": self._fused(packing, KEY, VALUE),
+            "inter_attention.dense.": Module((OUTPUT,), Arrangement.COLUMNS),
+        }
+
+
+def lacks_rope(settings: Settings, basics: Basics, layer: int) -> bool:
+    ends_period = lambda period: (layer + 1) % period == 0  # noqa: E731
+    return bool(is_on_in_layer(settings, "no_rope_freq", basics.layers, layer, ends_period))
+
+
+def read_window(settings: Settings, basics: Basics, layer: int) -> int | None:
+    match window := settings.get("window_size"):
+        case None | [-1, 0] | [-1, -1]:
+            return None
+        case [int(earlier), 0] if earlier >= 0:
+            has_window = is_on_in_layer(
+                settings,
+                "window_attn_skip_freq",
+                basics.layers,
+                layer,
+                every=lambda period: (layer + 1) % period != 0,
+            )
+            return None if has_window is False else earlier + 1
+    settings.refuse(
+        f"window_size is {show(window)}. Only [n, 0] converts: Transformers never looks ahead."
+    )
+    return None

@@ -1,0 +1,85 @@
+"""What an op needs in order to be read from a Megatron checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+from unshard.sources.model import Activation, Node, Norm, Op
+from unshard.sources.ops.rope import Rope
+from unshard.sources.roles import Arrangement, Part
+from unshard.sources.settings import Settings, show
+
+# The axes of fused attention rows, within one rank.
+RowOrder = Literal["group, role, channel", "role, head, channel", "head, channel, role"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Basics(Node):
+    """The settings that each framework spells in its own way. Ops read the others themselves."""
+
+    layers: int
+    hidden: int
+    heads: int
+    groups: int
+    norm: Norm
+    activation: Activation
+    gated: bool
+    linear_bias: bool  # on every linear layer but the head
+    qkv_bias: bool
+    tied: bool
+    context: int
+    learned_positions: bool
+    rope: Rope | None
+
+
+class Packing(NamedTuple):
+    """How a stack's layers fuse their weights. The defaults are Megatron Core's."""
+
+    row_order: RowOrder = "group, role, channel"
+    fused_gate: bool = True
+
+
+class Module(NamedTuple):
+    """The parts that one stored tensor holds. With several, see `Fusion`."""
+
+    parts: tuple[Part, ...]
+    arrangement: Arrangement = Arrangement.COPIES
+    sizes: tuple[int, ...] = ()
+    groups: int | None = None  # one for each rank, unless given
+    expert: int | str | None = None
+    may_be_copied: bool = False  # by some layers to every rank, each of which then has all `sizes`
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronOp(Op, ABC):
+    @classmethod
+    def replaces_the_usual(cls, settings: Settings, layers: int, layer: int) -> bool:
+        """Whether this layer has this op in place of plain attention, or of a plain MLP."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def read(cls, settings: Settings, basics: Basics, layer: int) -> Self: ...
+
+    @abstractmethod
+    def modules(self, packing: Packing) -> dict[str, Module]:
+        """By their keys within a layer, which `weight` or `bias` may follow."""
+
+
+def is_on_in_layer(
+    settings: Settings, key: str, layers: int, layer: int, every: Callable[[int], bool]
+) -> bool | None:
+    """Reads a list with a 0 or 1 for each layer, or a period, which `every` is asked about."""
+    if settings.peek(key) is None:
+        return None
+    match pattern := settings.get(key):
+        case int() if pattern >= 0:
+            return every(pattern) if pattern else None
+        case list() if len(pattern) == layers and all(entry in (0, 1) for entry in pattern):
+            return bool(pattern[layer])
+    settings.refuse(
+        f"{key} is {show(pattern)}, which is neither a period nor a 0 or 1 for each of the "
+        f"{layers} layers."
+    )
+    return None
