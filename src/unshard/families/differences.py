@@ -1,0 +1,62 @@
+"""Where two trees of frozen values differ, in words."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+from unshard.sources.model import Model, Node
+
+
+class Difference(NamedTuple):
+    field: str
+    mine: str
+    theirs: str
+    origin: str
+
+
+def between(mine: Model, theirs: Model) -> dict[Difference, list[str]]:
+    """Each with the blocks that have it."""
+    shape, their_shape = ([owner for owner, _ in model.blocks()] for model in (mine, theirs))
+    if shape != their_shape:
+        return {Difference("the layers", _outline(mine), _outline(theirs), ""): []}
+    found: dict[Difference, list[str]] = {d: [] for d in _compare(mine, theirs, "", "")}
+    for (owner, block), (_, other) in zip(mine.blocks(), theirs.blocks(), strict=True):
+        for difference in _compare(block, other, "", "") if block != other else ():
+            found.setdefault(difference, []).append(mine.label(owner))
+    return found
+
+
+def are_close(one: float, other: float) -> bool:
+    """A config states some numbers by another formula than the source."""
+    return math.isclose(one, other, rel_tol=1e-8)
+
+
+def _compare(mine: Any, theirs: Any, path: str, origin: str) -> Iterator[Difference]:
+    if isinstance(mine, Mapping):
+        for name in mine:
+            yield from _compare(mine[name], theirs[name], name, origin)
+    elif is_dataclass(mine) and type(mine) is type(theirs):
+        for name in (f.name for f in fields(mine) if f.compare and f.name != "blocks"):
+            own = mine.origins.get(name, origin) if isinstance(mine, Node) else origin
+            inner = path if name == "op" else f"{path} {name}".strip()
+            yield from _compare(getattr(mine, name), getattr(theirs, name), inner, own)
+    elif mine != theirs and not (type(mine) is type(theirs) is float and are_close(mine, theirs)):
+        yield Difference(path.replace("_", " ") or "op", _show(mine), _show(theirs), origin)
+
+
+def _outline(model: Model) -> str:
+    return " and ".join(f"{stack.layers} in the {name}" for name, stack in model.stacks.items())
+
+
+def _show(value: object) -> str:
+    match value:
+        case None:
+            return "none"
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.6g}"
+        case Node():
+            return type(value).__name__
+    return str(value)

@@ -1,0 +1,76 @@
+"""Exact rewrites of norms. Every family has the first two."""
+
+from dataclasses import replace
+from typing import Any
+
+from unshard.families.differences import are_close
+from unshard.families.family import Edit, Folded
+from unshard.sources.model import Block, Model, Norm
+from unshard.sources.roles import FINAL_NORM, OUTPUT, Owner, Part, Role
+from unshard.weights.rules import Expression, Scaled, Shifted
+
+
+def as_the_class_stores(block: Block, wanted: Block) -> Folded:
+    """Whether a norm adds one to its weight, and whether it stores ones and zeros."""
+    shifts: dict[Part, float] = {}
+
+    def restated(node: Any, theirs: Any) -> Any:
+        changes = {}
+        for name, norm in vars(node).items():
+            if isinstance(norm, Norm) and isinstance(other := getattr(theirs, name, None), Norm):
+                changes[name], shifts[Part(name)] = _restated(norm, other)
+        return replace(node, **changes)
+
+    block = replace(restated(block, wanted), op=restated(block.op, wanted.op))
+    return Folded(block, _shifting(shifts))
+
+
+def fold_final(model: Model, computed: Model, edits: dict[Owner, list[Edit]]) -> Model:
+    """The same for the final norms. The last one also takes up a factor before the head."""
+    stacks, head = dict(model.stacks), model.head
+    for name in stacks.keys() & computed.stacks.keys():
+        norm, shift = _restated(stacks[name].final_norm, computed.stacks[name].final_norm)
+        stacks[name] = replace(stacks[name], final_norm=norm)
+        edits[Owner(name)].append(_shifting({FINAL_NORM: shift}))
+    if head and computed.head and not are_close(head.scale, computed.head.scale):
+        factor = head.scale / computed.head.scale
+        edits[Owner("decoder")].append(scaling(FINAL_NORM, stacks["decoder"].final_norm, factor))
+        head = replace(head, scale=computed.head.scale)
+    return replace(model, stacks=stacks, head=head)
+
+
+def output_epsilon(block: Block, wanted: Block) -> Folded | None:
+    """A norm with epsilon e gives the same for x as one with e c² gives for c x."""
+    if not (block.norm_after and wanted.norm_after):
+        return None
+    factor = (wanted.norm_after.epsilon / block.norm_after.epsilon) ** 0.5
+    norm = replace(block.norm_after, epsilon=wanted.norm_after.epsilon)
+    return Folded(replace(block, norm_after=norm), scaling(OUTPUT, None, factor))
+
+
+def scaling(part: Part, norm: Norm | None, factor: float) -> Edit:
+    """Multiplies what a part gives by `factor`. `norm` is that part, if it is a norm."""
+
+    def edit(role: Role, weight: Expression) -> Expression:
+        if role.part != part:
+            return weight
+        if norm and norm.adds_one and not role.is_bias:
+            return Shifted(Scaled(Shifted(weight, 1), factor), -1)
+        return Scaled(weight, factor)
+
+    return edit
+
+
+def _restated(norm: Norm, wanted: Norm) -> tuple[Norm, float]:
+    """With what has to be added to its weight. An absent weight starts as zeros."""
+    shift = float(norm.adds_one or not norm.has_weight) - float(wanted.adds_one)
+    has_bias = norm.has_bias or wanted.has_bias
+    return replace(norm, adds_one=wanted.adds_one, has_weight=True, has_bias=has_bias), shift
+
+
+def _shifting(shifts: dict[Part, float]) -> Edit:
+    def edit(role: Role, weight: Expression) -> Expression:
+        shift = 0 if role.is_bias else shifts.get(role.part, 0)
+        return Shifted(weight, shift) if shift else weight
+
+    return edit

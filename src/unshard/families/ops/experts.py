@@ -1,0 +1,68 @@
+"""Experts in Transformers' files: each one an MLP of its own."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from unshard.families.differences import are_close
+from unshard.families.family import Folded
+from unshard.families.scope import Scope, Weight, weights
+from unshard.sources.model import Block
+from unshard.sources.ops.experts import CHOICE_BIAS, ROUTER, SHARED, SHARED_GATE, Experts
+from unshard.sources.roles import OUTPUT, Part, Role
+from unshard.weights.rules import Expression, Scaled
+
+# For a family that names these modules otherwise.
+ROUTED_EXPERT, SHARED_EXPERT = Part("routed_expert"), Part("shared_expert")
+
+
+@weights.register
+def _(op: Experts, scope: Scope) -> Iterator[Weight]:
+    yield from scope.linear(ROUTER, "gate", (op.count, scope.hidden))
+    if op.router.has_choice_bias:
+        yield scope.tensor(CHOICE_BIAS, "gate.e_score_correction_bias", (op.count,))
+    for number in range(op.count):
+        yield from weights(op.expert, scope.of_expert(number, ROUTED_EXPERT, "experts.{expert}"))
+    if op.shared_expert:
+        yield from weights(
+            op.shared_expert, scope.of_expert(SHARED, SHARED_EXPERT, "shared_experts")
+        )
+    if op.shared_gate:
+        yield from scope.linear(SHARED_GATE, "shared_expert_gate", (1, scope.hidden))
+
+
+def routing_factor_into_experts(block: Block, wanted: Block) -> Folded | None:
+    if not (isinstance(op := block.op, Experts) and isinstance(other := wanted.op, Experts)):
+        return None
+    if are_close(op.router.factor, other.router.factor):
+        return None
+
+    def edit(role: Role, weight: Expression) -> Expression:
+        is_routed = role.part == OUTPUT and role.owner.expert != SHARED
+        return Scaled(weight, op.router.factor / other.router.factor) if is_routed else weight
+
+    router = replace(op.router, factor=other.router.factor)
+    return Folded(replace(block, op=replace(op, router=router)), edit)
+
+
+def idle_parts(block: Block, wanted: Block) -> Folded | None:
+    """A shared expert or a choice bias of zeros does nothing."""
+    if not (isinstance(op := block.op, Experts) and isinstance(other := wanted.op, Experts)):
+        return None
+    if not op.shared_expert:
+        op = replace(op, shared_expert=other.shared_expert, shared_gate=other.shared_gate)
+    if other.router.has_choice_bias:
+        op = replace(op, router=replace(op.router, has_choice_bias=True))
+    return Folded(replace(block, op=op))
+
+
+def shared_gate_held_open(block: Block, wanted: Block) -> Folded | None:
+    """A gate of zeros lets half through, of an expert whose output is doubled."""
+    if not (isinstance(op := block.op, Experts) and isinstance(other := wanted.op, Experts)):
+        return None
+    if op.shared_gate or not (op.shared_expert and other.shared_gate):
+        return None
+
+    def edit(role: Role, weight: Expression) -> Expression:
+        return Scaled(weight, 2) if (role.part, role.owner.expert) == (OUTPUT, SHARED) else weight
+
+    return Folded(replace(block, op=replace(op, shared_gate=True)), edit)

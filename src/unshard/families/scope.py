@@ -1,0 +1,51 @@
+"""How an op lists the weights that its Transformers module holds."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import singledispatch
+from typing import NamedTuple
+
+from unshard.containers.tensor import Shape
+from unshard.sources.model import Norm, Op
+from unshard.sources.roles import Owner, Part, Role
+
+
+class Weight(NamedTuple):
+    role: Role
+    target: str  # weights with the same target are joined
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A module of the class. Its methods take the usual name, which the family may override."""
+
+    owner: Owner
+    path: str
+    hidden: int
+    renamed: Mapping[Part, str]
+
+    def linear(self, part: Part, name: str, shape: Shape, bias: bool = False) -> Iterator[Weight]:
+        yield Weight(Role(self.owner, part), f"{self._path(part, name)}.weight", shape)
+        if bias:
+            yield Weight(Role(self.owner, part, True), f"{self._path(part, name)}.bias", shape[:1])
+
+    def norm(self, part: Part, name: str, norm: Norm | None, size: int) -> Iterator[Weight]:
+        if norm and norm.has_weight:
+            yield from self.linear(part, name, (size,), norm.has_bias)
+
+    def tensor(self, part: Part, name: str, shape: Shape) -> Weight:
+        return Weight(Role(self.owner, part), self._path(part, name), shape)
+
+    def of_expert(self, expert: int | str, part: Part, name: str) -> "Scope":
+        path = self._path(part, name).format(expert=expert)
+        return replace(self, owner=self.owner._replace(expert=expert), path=path)
+
+    def _path(self, part: Part, name: str) -> str:
+        return f"{self.path}.{self.renamed.get(part, name)}".removeprefix(".")
+
+
+@singledispatch
+def weights(op: Op, scope: Scope) -> Iterator[Weight]:
+    """Each file in `families/ops/` registers its own."""
+    raise NotImplementedError(f"families/ops/ has no file for {type(op).__name__}")

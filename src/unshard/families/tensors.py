@@ -1,0 +1,76 @@
+"""The rules for a fit: every tensor that the class holds, as an expression over the source's."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+
+from unshard.discovery import import_all
+from unshard.families.choice import Fit
+from unshard.families.family import Names
+from unshard.families.scope import Scope, Weight, weights
+from unshard.sources.model import Block, Model
+from unshard.sources.roles import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    NORM_AFTER,
+    NORM_BEFORE,
+    POSITIONS,
+    Owner,
+)
+from unshard.weights.rules import Expression, FirstRows, Joined, Rule, Take, Transposed, Zeros
+
+
+def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
+    """The rows are the vocabulary's. A weight that only the class has starts as zeros."""
+    import_all("unshard.families.ops")
+    names = fit.family.names
+    in_source = {weight.role for weight in _weights(fit.source, names, stored_rows)}
+    parts: dict[str, list[Expression]] = defaultdict(list)
+    matrices = set()
+    for role, target, shape in _weights(fit.computed, names, stored_rows):
+        expression: Expression = Take(role, shape) if role in in_source else Zeros(shape)
+        for edit in fit.edits.get(role.owner._replace(expert=None), ()):
+            expression = edit(role, expression)
+        if role in (EMBEDDING, HEAD) and kept_rows != stored_rows:
+            expression = FirstRows(expression, kept_rows)
+        parts[target].append(expression)
+        if role.owner.block and len(shape) == 2:
+            matrices.add(target)
+
+    rules = []
+    for target, own in parts.items():
+        whole = own[0] if len(own) == 1 else Joined(tuple(own))
+        is_transposed = names.transposed and target in matrices
+        rules.append(Rule(target, Transposed(whole) if is_transposed else whole))
+    return sorted(rules, key=lambda rule: names.zeros_last and not rule.expression.roles)
+
+
+def _weights(model: Model, names: Names, rows: int) -> Iterator[Weight]:
+    yield Weight(EMBEDDING, f"{names.embedding}.weight", (rows, model.hidden))
+    if positions := model.embedding.learned_positions:
+        yield Weight(POSITIONS, f"{names.positions}.weight", (positions, model.hidden))
+    for name, stack in model.stacks.items():
+        for _, blocks in groupby(stack.blocks, key=lambda block: block.layer):
+            layer = (
+                weight
+                for position, block in enumerate(blocks)
+                for weight in _in_block(name, position, block, names, model.hidden)
+            )
+            yield from sorted(layer, key=lambda w: w.role.part not in names.first_in_layer)
+        scope = Scope(Owner(name), "", model.hidden, {})
+        target = names.final_norm.format(stack=name)
+        yield from scope.norm(FINAL_NORM, target, stack.final_norm, model.hidden)
+    if model.head and not model.head.tied:
+        yield Weight(HEAD, f"{names.head}.weight", (rows, model.hidden))
+
+
+def _in_block(
+    stack: str, position: int, block: Block, names: Names, hidden: int
+) -> Iterator[Weight]:
+    owner, own = Owner(stack, block.layer, block.op.kind), names.blocks[block.op.kind]
+    path = names.layer.format(stack=stack, layer=block.layer, position=position)
+    layer = Scope(owner, path, hidden, {})
+    yield from layer.norm(NORM_BEFORE, own.norm_before, block.norm_before, hidden)
+    yield from weights(block.op, Scope(owner, f"{path}.{own.module}", hidden, own.parts))
+    yield from layer.norm(NORM_AFTER, own.norm_after, block.norm_after, hidden)
