@@ -1,0 +1,1 @@
+"""For each op: its reference in plain torch, and the probes that reach its corners."""
