@@ -1,0 +1,88 @@
+"""A parameter of the candidate that stays in its file, and is read while it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from unshard.parity import streaming
+
+if TYPE_CHECKING:
+    pass
+
+
+class StoredWeight(torch.Tensor):
+    """Products and lookups stream it. Anything else loads it whole.
+
+    Without pieces, or while `is_muted` says so, a matrix is zeros and costs no read.
+    """
+
+    pieces: Any  # tensors that are joined along the rows; in a stack, such a list for each index
+    is_muted: Callable[[], bool]
+    _vector: torch.Tensor | None
+
+    @staticmethod
+    def __new__(cls: Any, shape: tuple[int, ...], device: torch.device) -> StoredWeight:
+        weight: StoredWeight = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=device
+        )
+        weight.pieces, weight.is_muted, weight._vector = [], lambda: False, None
+        return weight
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is functional.linear and isinstance(args[1], cls):
+                return _linear(*args, **kwargs or {})
+            if func is torch.addmm and isinstance(args[2], cls):
+                return args[0] + _times(args[1], args[2])
+            if func is functional.embedding and args[1].pieces:
+                distinct, places = args[0].unique(return_inverse=True)
+                return streaming.rows_at(args[1].pieces[0], distinct)[places]
+            if func is functional.embedding:
+                return torch.zeros(*args[0].shape, args[1].shape[1], device=args[1].device)
+            if func is torch.Tensor.__getitem__ and args[0].dim() == 3:
+                return _one_of(args[0], int(args[1]))
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.load, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def load(self) -> torch.Tensor:
+        if self.is_idle():
+            return torch.zeros(self.shape, device=self.device)
+        if self.dim() > 1:
+            return torch.cat([streaming.load(piece, self.device) for piece in self.pieces])
+        if self._vector is None:  # small, and every probe passes all the norms
+            self._vector = streaming.load(self.pieces[0], self.device)
+        return self._vector.to(torch.get_default_dtype())
+
+    def is_idle(self) -> bool:
+        return not self.pieces or (self.dim() > 1 and self.is_muted())
+
+
+def _linear(
+    x: torch.Tensor, weight: StoredWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    if weight.is_idle():
+        return x.new_zeros(*x.shape[:-1], weight.shape[0])
+    result = torch.cat([streaming.times_transposed(x, piece) for piece in weight.pieces], -1)
+    return result if bias is None else result + bias
+
+
+def _times(x: torch.Tensor, weight: StoredWeight) -> torch.Tensor:
+    if weight.is_idle():
+        return x.new_zeros(*x.shape[:-1], weight.shape[1])
+    return streaming.times(x, weight.pieces[0])
+
+
+def _one_of(stack: StoredWeight, index: int) -> StoredWeight:
+    matrix = StoredWeight(tuple(stack.shape[1:]), stack.device)
+    matrix.pieces, matrix.is_muted = stack.pieces and stack.pieces[index], stack.is_muted
+    return matrix
