@@ -45,6 +45,14 @@ Set = Annotated[
         help="A training setting that the checkpoint lacks. Repeatable.",
     ),
 ]
+IgnoreSettings = Annotated[
+    list[str] | None,
+    Option(
+        "--ignore-setting",
+        metavar="NAME",
+        help="An unknown training setting that you know to leave the math alone. Repeatable.",
+    ),
+]
 Expect = Annotated[
     str | None,
     Option(metavar="FILE", help="Inputs and logits recorded in the training framework."),

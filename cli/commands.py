@@ -56,6 +56,7 @@ def run(
     device: take.Device = None,
     overwrite: take.Overwrite = False,
     set: take.Set = None,
+    ignore_settings: take.IgnoreSettings = None,
     expect: take.Expect = None,
 ) -> None:
     """Convert, prove and register in MLflow, as a Prefect flow."""
@@ -78,6 +79,7 @@ def convert(
     device: take.Device = None,
     overwrite: take.Overwrite = False,
     set: take.Set = None,
+    ignore_settings: take.IgnoreSettings = None,
     expect: take.Expect = None,
     given_config: Annotated[str | None, Option(hidden=True)] = None,
     given_sizes: Annotated[list[str] | None, Option("--given-size", hidden=True)] = None,
@@ -103,6 +105,7 @@ def inspect(
     dtype: take.Dtype = None,
     encoder_only: take.EncoderOnly = False,
     set: take.Set = None,
+    ignore_settings: take.IgnoreSettings = None,
 ) -> None:
     """Show what a checkpoint is and what it would become. Reads no weights."""
     from unshard.cli import display
@@ -127,6 +130,7 @@ def verify(
     encoder_only: take.EncoderOnly = False,
     device: take.Device = None,
     set: take.Set = None,
+    ignore_settings: take.IgnoreSettings = None,
     expect: take.Expect = None,
 ) -> None:
     """Prove that a Transformers folder computes what a checkpoint computes."""

@@ -119,5 +119,5 @@ def test_the_manuals_python_example(tmp_path, capsys):
 
 
 def test_the_manual_shows_a_real_family():
-    family = (Path(unshard.__file__).parent / "families" / "qwen2_moe.py").read_text()
+    family = (Path(unshard.__file__).parent / "families" / "mixtral.py").read_text()
     assert family in (ROOT / "docs" / "add-a-family.md").read_text() and family.count("\n") <= 60

@@ -178,7 +178,7 @@ def test_ranks_from_different_steps(name, rank, key, tmp_path):
     [
         (
             lambda state: state.pop("model.decoder.layers.1.mlp.linear_fc2.weight"),
-            r"missing: layers\.1\.fc2",
+            r"missing: decoder\.1\.MLP\.output",
         ),
         (
             lambda state: state.update({"model.value_head.weight": torch.ones(1, 32)}),

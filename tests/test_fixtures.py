@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 import unshard
 from tests.support.cases import CONVERTIBLE, NAMES, TOLERANCE, case, load_model
 from tests.support.sources import planned
-from unshard.parity.reference.choice import reference_for
-from unshard.parity.reference.weights import Rounding, Weights
+from unshard.parity.reference import Reference
+from unshard.parity.source_weights import SourceWeights
 
 REFUSALS = {
-    "gpt-learnedpos-swiglu-nemo1-torchdist": "RMSNorm, a gated MLP, learned positions",
+    "gpt-learnedpos-swiglu-nemo1-torchdist": "nearest is Llama.*learned positions` is 48",
     "nemo-t5-refuse-head-bias": "tokens_head.bias is not zero",
     "nemo-t5-refuse-learned-positions": "position_embedding_type is .learned_absolute",
     "nemo-t5-refuse-linear-biases": "bias is true",
@@ -45,9 +45,9 @@ def test_logits_and_token_ids_are_the_recorded_ones(name, converted):
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_the_reference_computes_the_recorded_logits(name):
     checkpoint = planned(case(name).source, **case(name).options).checkpoint
-    weights = Weights(checkpoint.inventory.parameters, torch.device("cpu"), Rounding())
+    weights = SourceWeights(checkpoint.inventory.parameters, torch.device("cpu"), {})
     inputs, recorded = case(name).recording()
-    assert (reference_for(checkpoint.spec, weights)(inputs) - recorded).abs().max() <= TOLERANCE
+    assert (Reference(checkpoint.model, weights)(inputs) - recorded).abs().max() <= TOLERANCE
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CONVERTIBLE)))

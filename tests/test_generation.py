@@ -1,18 +1,15 @@
 """generate() on the written folders, and the greedy text in the report."""
 
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import unshard
 from tests.support.cases import CONVERTIBLE, case, load_model
 from tests.support.sources import edit_text
-from unshard.parity.generation import NEW_TOKENS, PROMPTS, greedy
+from unshard.parity.generation import NEW_TOKENS, PROMPTS
 
 
 @pytest.mark.parametrize("name", ["gpt-mistral-trained-numbers", "t5x-umt5"])
@@ -29,17 +26,6 @@ def test_both_sides_write_what_transformers_writes(converted, name):
         assert row == {"prompt": prompt, "source": text, "converted": text}
 
 
-@given(st.integers(0, 6), st.integers(0, NEW_TOKENS), st.lists(st.integers(0, 6), max_size=8))
-def test_a_draft_never_changes_the_text(first, right, wrong):
-    def model(inputs):
-        return torch.nn.functional.one_hot((inputs["input_ids"].cumsum(-1) + 1) % 7, 7)
-
-    trial = SimpleNamespace(longest=100, device="cpu", rows=7)
-    facts = SimpleNamespace(decoder_start=None, stop_ids=[3])
-    plain = greedy(trial, facts, model, [first], draft=[])
-    assert greedy(trial, facts, model, [first], (plain[:right] + wrong)[:NEW_TOKENS]) == plain
-
-
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("name", [name for name in CONVERTIBLE if "t5" in name])
 def test_a_t5_of_any_depths_generates_with_a_cache(name, beams, converted):
@@ -54,5 +40,5 @@ def test_the_gate_fails_a_decoder_that_is_deeper_than_its_cache(converted, tmp_p
     fixture = case("nemo-t5-v11-legacy-qkv-gzip")
     out = shutil.copytree(converted(fixture.folder.name).out, tmp_path / "out")
     edit_text(out / "config.json", '"decoder_layers"', '"unused"')
-    with pytest.raises(unshard.ParityFailure, match="would make a cache for"):
+    with pytest.raises(unshard.ParityFailure, match=r"generate\(\) fails"):
         unshard.verify(fixture.source, out)

@@ -9,8 +9,8 @@ import unshard
 from tests.support import sources
 from tests.support.cases import case
 from tests.support.sources import EXAMPLE, edit_json, edit_text, edit_yaml, planned, tree_of
-from unshard.families import llama_like
-from unshard.pipeline import progress
+from unshard.families import decoder
+from unshard.pipeline import progress, target
 
 QWEN = "gpt-qwen2-mlm-legacy"
 ADDED = '"added_tokens_decoder": {'
@@ -107,9 +107,9 @@ def test_it_ignores_paths_comments_and_the_order_of_keys(tmp_path):
 
 def test_it_ignores_the_order_of_our_own_tables(tmp_path, monkeypatch):
     before = unshard.convert(EXAMPLE.source, tmp_path / "out")
-    rules, config = llama_like.rules, llama_like.config
-    monkeypatch.setattr(llama_like, "rules", lambda *a, **k: reversed(list(rules(*a, **k))))
-    monkeypatch.setattr(llama_like, "config", lambda *a: dict(reversed(config(*a).items())))
+    rules, config = target.rules_for, decoder.config
+    monkeypatch.setattr(target, "rules_for", lambda *a: rules(*a)[::-1])
+    monkeypatch.setattr(decoder, "config", lambda *a, **k: dict(reversed(config(*a, **k).items())))
     after = unshard.convert(EXAMPLE.source, tmp_path / "out")
     assert after.record.fingerprint == before.record.fingerprint
     assert after.record.files["config.json"] != before.record.files["config.json"]

@@ -15,29 +15,7 @@ from tests.support.cases import TOLERANCE, case
 from unshard.containers.place import open_place
 from unshard.sources.t5x import arrays
 
-KEYS = {
-    "embedding": "embedding.word_embeddings.weight",
-    "head": "output_layer.weight",
-    "final_norm": "decoder.final_layernorm",
-    "attention_norm": "input_layernorm",
-    "qkv": "self_attention.linear_qkv",
-    "out": "self_attention.linear_proj",
-    "mlp_norm": "pre_mlp_layernorm",
-    "router": "mlp.router",
-    "experts": "mlp.experts.local_experts",
-    "fc1": "linear_fc1",
-    "fc2": "linear_fc2",
-    "layers": "decoder.layers",
-}
 MIXTRAL, QWEN2 = "gpt-mixtral-mlm-torchdist", "gpt-qwen2-mlm-legacy"
-
-
-def state_of(name):
-    state = {}
-    for role, tensor in sources.stored_tensors(name).items():
-        key = ".".join(KEYS.get(part, part) for part in role.split("."))
-        state[re.sub(r"(layers\.\d+\.)linear_fc", r"\1mlp.linear_fc", key)] = tensor
-    return state
 
 
 def saved_by(name, file):
@@ -119,7 +97,9 @@ def test_experts_in_rank_files(tensor, pipeline, expert, spelling, tmp_path):
     args = vars(saved_by(MIXTRAL, "common.pt")["args"])
     layers, experts = args["num_layers"] // pipeline, args["num_experts"] // expert
     models = {}
-    for rank, whole in enumerate(megatron_writer.split(state_of(MIXTRAL).items(), tensor)):
+    for rank, whole in enumerate(
+        megatron_writer.split(sources.stored_tensors(MIXTRAL).items(), tensor)
+    ):
         for stage, group in np.ndindex(pipeline, expert):
             share = {}
             for key, values in whole.items():
@@ -153,7 +133,7 @@ def test_experts_in_rank_files(tensor, pipeline, expert, spelling, tmp_path):
 
 
 def test_experts_with_a_tensor_parallel_size_of_their_own(tmp_path):
-    state, models = state_of(MIXTRAL), {}
+    state, models = sources.stored_tensors(MIXTRAL), {}
     for rank, share in enumerate(megatron_writer.split(state.items(), 2)):
         own = {k: t for k, t in share.items() if "local_experts" not in k}
         own |= {
@@ -173,7 +153,7 @@ def test_experts_with_a_tensor_parallel_size_of_their_own(tmp_path):
 
 @pytest.mark.parametrize("singleton_shards", [False, True])
 def test_numbered_layers_in_torch_dist(singleton_shards, tmp_path):
-    state = state_of(MIXTRAL)
+    state = sources.stored_tensors(MIXTRAL)
     for key in [key for key in state if "fc1" in key and singleton_shards]:
         state[f"{key}_w"], state[f"{key}_v"] = state.pop(key).chunk(2)
     common = saved_by(MIXTRAL, "common.pt")

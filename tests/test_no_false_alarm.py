@@ -55,8 +55,8 @@ def test_vocabulary_padding_kept(converted, tmp_path):
     name = sources.EXAMPLE.folder.name
     export, stored = Export(converted(name).out, tmp_path / "same"), sources.stored_tensors(name)
     export.tensors |= {
-        "model.embed_tokens.weight": stored["embedding"],
-        "lm_head.weight": stored["head"],
+        "model.embed_tokens.weight": stored["embedding.word_embeddings.weight"],
+        "lm_head.weight": stored["output_layer.weight"],
     }
     export.config["vocab_size"] = 384
     assert passes(name, export.save())

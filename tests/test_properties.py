@@ -20,9 +20,10 @@ from unshard.containers.checksum import Ledger
 from unshard.containers.storage import Storage
 from unshard.containers.tensor import Tensor, checked_chunk, concatenate
 from unshard.containers.torch_dist import _tiles
+from unshard.sources.roles import Arrangement, Fusion, Parameter
 from unshard.weights import arithmetic, layouts, writer
 from unshard.weights.plan import Output
-from unshard.weights.rules import Rule
+from unshard.weights.rules import Band, Rule, Zeros
 
 SIZES = st.integers(1, 4)
 
@@ -65,30 +66,40 @@ def test_layouts(data, ranks, groups, queries, half, columns):
     pairs = [stored(data, groups * (queries + 2) * width, columns * ranks) for _ in range(ranks)]
     tensors, values = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     whole = np.concatenate(values)
-    same(layouts.ROWS.join(tensors), whole)
-    same(layouts.Transposed(layouts.COLUMNS).join(tensors), np.concatenate(values, 1).T)
-    same(layouts.VocabularyRows(len(whole), 3).join(tensors), whole[:3])
-    same(layouts.Blocks(2, 1).join(tensors), np.concatenate([np.split(v, 2)[1] for v in values]))
+
+    def joined(arrangement, fusion=None):
+        return layouts.whole(Parameter(tensors, arrangement, fusion))
+
+    same(joined(Arrangement.ROWS), whole)
+    same(joined(Arrangement.COLUMNS), np.concatenate(values, 1))
+    same(joined(Arrangement.KERNEL), values[0].T)
     own = [np.split(v, ranks, 1)[rank] for rank, v in enumerate(values)]
-    same(layouts.OwnColumns().join(tensors), np.concatenate(own, 1))
-    same(layouts.Interleaved(len(whole) // 2, (1, 1), 1).join(tensors), whole[1::2])
+    same(joined(Arrangement.OWN_COLUMNS), np.concatenate(own, 1))
+    halves = (len(whole) // 2,) * 2
+    second_halves = np.concatenate([np.split(v, 2)[1] for v in values])
+    same(joined(Arrangement.ROWS, Fusion(halves, ranks, 1)), second_halves)
+    same(joined(Arrangement.ROWS, Fusion(halves, halves[0], 1)), whole[1::2])
 
     heads = whole.reshape(ranks * groups, queries + 2, width, -1)
-    q, k = (
-        layouts.Interleaved(ranks * groups, (queries * width, width, width), part)
-        for part in (0, 1)
-    )
-    rows = [
-        heads[:, :queries].reshape(-1, whole.shape[1]),
-        heads[:, queries].reshape(-1, whole.shape[1]),
-    ]
-    same(layouts.Stacked((q, k)).join(tensors), np.concatenate(rows))
+    sizes = tuple(ranks * groups * width * count for count in (queries, 1, 1))
+    q, k = (joined(Arrangement.ROWS, Fusion(sizes, ranks * groups, part)) for part in (0, 1))
+    same(q, heads[:, :queries].reshape(-1, whole.shape[1]))
     turned = 2 * data.draw(st.integers(1, half))
     order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, width)]
     same(
-        layouts.RopeHalves(k, width, turned).join(tensors),
-        heads[:, queries, order].reshape(-1, whole.shape[1]),
+        layouts.rope_halves(k, width, turned), heads[:, queries, order].reshape(-1, whole.shape[1])
     )
+
+
+@given(st.lists(st.tuples(SIZES, st.sampled_from([1, 3.0])), min_size=1), st.data())
+def test_any_rows_of_joined_bands_get_their_own_factors(bands, data):
+    factors = np.concatenate([np.full(rows, factor, np.float32) for rows, factor in bands])
+    parts = [Band(Tensor.zeros("float32", (rows,)), (), 0, factor) for rows, factor in bands]
+    output = Output.of(Rule("test", Zeros(factors.shape)), parts, None)
+    start = data.draw(st.integers(0, len(factors) - 1))
+    stop = data.draw(st.integers(start + 1, len(factors)))
+    found = arithmetic.compute(output, start, np.ones(stop - start, np.float32))
+    assert np.array_equal(found, factors[start:stop])
 
 
 @settings(max_examples=25)
@@ -141,10 +152,9 @@ def test_small_blocks_and_bands_give_the_same_bytes(name, converted, tmp_path, m
 )
 def test_bfloat16_rounds_as_torch_does(numbers):
     values = np.array(numbers, np.float32)
-    output = Output(
-        Rule("test", values.shape, "test"), Tensor.zeros("float32", values.shape), "bfloat16"
-    )
-    found = torch.from_numpy(arithmetic.compute(output, values)).view(torch.bfloat16)
+    band = Band(Tensor.zeros("float32", values.shape), ())
+    output = Output.of(Rule("test", Zeros(values.shape)), [band], "bfloat16")
+    found = torch.from_numpy(arithmetic.compute(output, 0, values)).view(torch.bfloat16)
     torch.testing.assert_close(
         found, torch.from_numpy(values).bfloat16(), rtol=0, atol=0, equal_nan=True
     )

@@ -29,9 +29,12 @@ TASKS = [
 ]
 WITH_K_AND_V_EXCHANGED = """
 from unshard.cli.main import main
-from unshard.families import llama_like
-right = llama_like.attention_part
-llama_like.attention_part = lambda spec, heads, part: right(spec, heads, [0, 2, 1][part])
+from unshard.weights import layouts
+right = layouts._unfuse
+def exchanged(fused, fusion):
+    is_qkv = len(fusion.sizes) == 3
+    return right(fused, fusion._replace(position=[0, 2, 1][fusion.position]) if is_qkv else fusion)
+layouts._unfuse = exchanged
 main()
 """
 WITH_A_FLAKY_DISK = """

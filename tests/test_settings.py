@@ -5,9 +5,10 @@ import pytest
 import unshard
 from tests.support import sources
 from tests.support.cases import case
-from unshard.sources.megatron import megatron_lm
+from unshard.sources.megatron import arguments
+from unshard.sources.ops.attention import Attention
+from unshard.sources.ops.rope import LinearScaling, Llama3Scaling
 from unshard.sources.settings import Settings, Supplied
-from unshard.sources.spec import Llama3Rope
 
 NEMO2 = ("gpt-mistral-nemo2", "context/model.yaml", "config")
 MOE = ("gpt-qwen3moe-bridge", "iter_0000000/run_config.yaml", "model")
@@ -37,18 +38,13 @@ def nemo1(tmp_path):
 def test_every_cause_is_named_at_once(edited):
     changes = {
         "window_size": [5, 5],
-        "no_rope_freq": 4,
-        "softmax_scale": 0.3,
         "softmax_type": "learnable",
         "qk_l2_norm": True,
-        "multi_latent_attention": True,
-        "mtp_num_layers": 1,
-        "attn_logit_softcapping": 50.0,
         "glu_linear_offset": 1.0,
         "use_mup": True,
         "attention_output_gate": True,
         "apply_residual_connection_post_layernorm": True,
-        "position_embedding_type": "yarn",
+        "position_embedding_type": "alibi",
         "is_hybrid_model": True,
         "heterogeneous_block_specs": True,
         "use_grouped_gemm_for_dense_mlp": True,
@@ -57,8 +53,8 @@ def test_every_cause_is_named_at_once(edited):
         "layernorm_epsilon": "small",
     }
     with pytest.raises(unshard.Refusal) as refusal:
-        edited(NEMO2, changes | {"_target_": "nemo.collections.llm.Gemma2Config9B"})
-    assert all(word in str(refusal.value) for word in [*changes, "Gemma2Config9B"])
+        edited(NEMO2, changes | {"_target_": "nemo.collections.llm.HyenaConfig"})
+    assert all(word in str(refusal.value) for word in [*changes, "HyenaConfig"])
 
 
 @pytest.mark.parametrize(
@@ -68,9 +64,8 @@ def test_every_cause_is_named_at_once(edited):
         {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"]},
         {"moe_router_enable_expert_bias": True},
         {"moe_router_group_topk": 2},
-        {"moe_router_topk_scaling_factor": 2.5},
         {"moe_shared_expert_intermediate_size": 64},
-        {"moe_layer_freq": [0, 1]},
+        {"moe_layer_freq": [0, 1, 1, 1, 1]},
         {"moe_mlp_glu_interleave_size": 32},
         {"moe_router_force_load_balancing": True},
     ],
@@ -91,11 +86,12 @@ def test_noise_in_real_configs_changes_nothing(nemo1):
         "moe_router_topk": 2,
         "mcore_customization_config": {"parallel_attention": True},  # only Falcon's layers read it
         "peft": {"peft_scheme": "lora"},  # merged: all the weights are here
-        "brand_new_logit_trick": 3,
+        "brand_new_logit_trick": False,
+        "our_wiki_page": "https://example.invalid/runs",
     }
     found = nemo1(noise)
     assert found.config == unshard.inspect(case("gpt-mistral-nemo1-torchdist").source).config
-    assert found.unknown_settings == ["brand_new_logit_trick"]
+    assert found.unknown_settings == ["brand_new_logit_trick", "exp_dir", "our_wiki_page"]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +105,7 @@ def test_noise_in_real_configs_changes_nothing(nemo1):
         ({"ffn_hidden_size": 64}, "linear_fc1.weight has the shape"),
         ({"share_embeddings_and_output_weights": True}, "should be copies|no place"),
         ({"rotary_base": "${oc.env:HOME}"}, "never evaluated"),
-        ({"bias": True}, "missing|mix"),
+        ({"bias": True}, "`window` is 12"),
     ],
     ids=str,
 )
@@ -179,27 +175,27 @@ def test_a_size_set_outright_is_kept(nemo1):
             {"use_rope_scaling": True, "rope_scaling_factor": 32.0},
             (True, False),
             {},
-            Llama3Rope(8, 1, 4, 8192),
+            Llama3Scaling(8, 1, 4, 8192),
         ),
         (
             {"use_rope_scaling": True, "rope_scaling_factor": 32.0},
             (True, True),
             {},
-            Llama3Rope(32, 1, 4, 8192),
+            Llama3Scaling(32, 1, 4, 8192),
         ),
         (
             {"use_rope_scaling": True},
             (False, False),
             {"scale_factor": 32},
-            Llama3Rope(32, 1, 4, 8192),
+            Llama3Scaling(32, 1, 4, 8192),
         ),
         ({"rotary_seq_len_interpolation_factor": 2}, (False, False), {}, None),
-        ({"rotary_seq_len_interpolation_factor": 2}, (True, False), {}, 2),
+        ({"rotary_seq_len_interpolation_factor": 2}, (True, False), {}, LinearScaling(2)),
         (
             {"rotary_seq_len_interpolation_factor": 2},
             (None, False),
             {"seq_len_interpolation_factor": 2},
-            2,
+            LinearScaling(2),
         ),
         ({"rotary_seq_len_interpolation_factor": 2}, (None, False), {}, "refused"),
     ],
@@ -210,12 +206,14 @@ def test_megatron_lm_ran_rope_as_its_release_did(args, release, stated, scaling)
         "hidden_size": 8,
         "num_attention_heads": 2,
         "max_position_embeddings": 8,
+        "norm_epsilon": 1e-5,
+        "rotary_base": 10000,
     }
     settings = Settings(
         sizes | args | {"position_embedding_type": "rope"}, "args", "test", Supplied(stated)
     )
-    spec = megatron_lm.read_spec(settings, *release)
-    assert ("refused" if settings.causes else spec.rope_scaling) == scaling
+    (attention,) = arguments.read_model(settings, arguments.Release(*release)).ops(Attention)
+    assert ("refused" if settings.causes else attention.rope.scaling) == scaling
 
 
 def test_rope_frequencies_that_nemo_rounded_need_consent(tmp_path):

@@ -64,12 +64,20 @@ def edit_torch_file(file, change):
 
 
 def stored_tensors(name):
-    """A fixture's tensors by role, as torch tensors. Only for those saved without rank files."""
-    checkpoint = planned(case(name).source, **case(name).options).checkpoint
-    return {
-        role: torch.from_numpy(stored.read()).view(getattr(torch, stored.dtype))
-        for role, (stored,) in checkpoint.inventory.parameters.items()
-    }
+    """A distributed fixture's tensors by key, with its stacks of layers and experts taken apart."""
+    state = {}
+    for stored in planned(case(name).source, **case(name).options).checkpoint.inventory.stored:
+        values = torch.from_numpy(stored.read()).view(getattr(torch, stored.dtype))
+        state[stored.name.removeprefix("model.")] = values
+    for stacked, numbered in [
+        ("layers.", "layers.{}."),
+        ("experts.experts.", "experts.local_experts.{}."),
+    ]:
+        for key in [key for key in state if stacked in key]:
+            state |= {
+                key.replace(stacked, numbered.format(i)): t for i, t in enumerate(state.pop(key))
+            }
+    return state
 
 
 def files_of(folder):

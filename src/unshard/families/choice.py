@@ -1,79 +1,119 @@
-"""Chooses the class from the math alone, so any source can give any family."""
+"""Chooses the class by a round trip: from the model to a config, and from that to its math."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
 
-from unshard.errors import Refusal
-from unshard.families import t5
-from unshard.families.family import Family, Trait, traits
-from unshard.families.gemma import GEMMA
-from unshard.families.gpt2 import GPT2
-from unshard.families.llama import LLAMA
-from unshard.families.mistral import MISTRAL
-from unshard.families.mixtral import MIXTRAL
-from unshard.families.nemotron import NEMOTRON
-from unshard.families.qwen2 import QWEN2
-from unshard.families.qwen2_moe import QWEN2_MOE
-from unshard.families.qwen3 import QWEN3
-from unshard.families.qwen3_moe import QWEN3_MOE
-from unshard.families.stablelm import STABLELM
-from unshard.sources.spec import DecoderSpec, T5Spec
+from unshard.discovery import import_all
+from unshard.errors import Refusal, some
+from unshard.families import differences, norms
+from unshard.families.family import Config, Edit, Family, Unfit
+from unshard.sources.model import Cited, Model
+from unshard.sources.roles import Owner
 
-# Where several fit, the first wins.
-DECODERS = (
-    QWEN2,
-    LLAMA,
-    MISTRAL,
-    QWEN3,
-    MIXTRAL,
-    QWEN2_MOE,
-    QWEN3_MOE,
-    GEMMA,
-    NEMOTRON,
-    STABLELM,
-    GPT2,
-)
-_ABSENT = {
-    Trait.LAYER_NORM: "RMSNorm",
-    Trait.UNGATED: "a gated MLP",
-    Trait.LEARNED_POSITIONS: "rope",
-}
+
+@dataclass(frozen=True)
+class Fit:
+    """A family's try at a model. It fits if there are no `objections`."""
+
+    family: Family
+    architecture: str
+    config: Config
+    source: Model
+    computed: Model  # what the class computes from `config`
+    edits: dict[Owner, list[Edit]]  # by block, or by stack for a final norm
+    folds: int  # how many kinds were needed
+    objections: list[str]
+    distance: int  # how far it is from fitting
+    fault_in_version_4: str | None
+
+
+def families() -> list[Family]:
+    values = (v for module in import_all("unshard.families") for v in vars(module).values())
+    return list({v.architecture: v for v in values if isinstance(v, Family)}.values())
 
 
 def choose(
-    spec: DecoderSpec | T5Spec,
+    model: Model,
+    named_class: str = "",
     encoder_only: bool = False,
-    suits_qwen2: Callable[[], bool] = lambda: True,
-) -> Family[Any]:
-    if isinstance(spec, T5Spec):
-        return t5.family(spec, encoder_only)
-    if encoder_only:
+    has_other_tokenizer: Callable[[], bool] = lambda: False,
+) -> Fit:
+    if encoder_only and "encoder" not in model.stacks:
         raise Refusal("--encoder-only needs a T5 model, and this one is a decoder.")
-    present = traits(spec)
+    fits, unfit = [], []
+    for family in families():
+        try:
+            fits.append(_try(family, model, encoder_only))
+        except Unfit as reason:
+            unfit.append(f"{family.architecture} {reason}")
 
-    def misfits(family: Family[DecoderSpec]) -> set[Trait]:
-        return (present - family.needs - family.allows) | (family.needs - present)
+    def preference(fit: Fit) -> tuple[object, ...]:
+        is_named = fit.family.model_type.replace("_", "") in named_class.lower()
+        in_version_4 = bool(fit.fault_in_version_4)
+        return fit.distance, in_version_4, not is_named, fit.folds, fit.architecture
 
-    nearest = min(DECODERS, key=lambda family: len(misfits(family)))
-    if nearest is QWEN2 and not misfits(nearest) and not suits_qwen2():
-        # For this class, AutoTokenizer in version 5 loads Qwen's tokenizer whatever the files say.
-        if misfits(LLAMA):
-            raise Refusal(
-                "Only Qwen2ForCausalLM computes this model, and Transformers 5 would load its "
-                "tokenizer as Qwen's, which gives other ids. Pass --no-tokenizer."
-            )
-        return LLAMA
-    if not misfits(nearest):
-        return nearest
-
-    def describe(among: set[Trait]) -> str:
-        return ", ".join(
-            trait.value if trait in present else _ABSENT.get(trait, f"the lack of {trait.value}")
-            for trait in Trait
-            if trait in among
+    fits.sort(key=preference)
+    exact = [fit for fit in fits if not fit.objections]
+    for fit in exact:
+        if not (fit.family.loads_qwens_tokenizer and has_other_tokenizer()):
+            return fit
+    if exact:
+        raise Refusal(
+            f"Only {exact[0].architecture} computes this model, and Transformers 5 would load its "
+            "tokenizer as Qwen's, which gives other ids. Pass --no-tokenizer."
         )
-
+    if not fits:
+        raise Refusal(f"No Transformers class computes this model: {some(unfit, len(unfit))}.")
+    nearest = fits[0]
     raise Refusal(
-        f"No Transformers class computes this mix: {describe(present | _ABSENT.keys())}. The "
-        f"nearest is {nearest.architecture}, which cannot express {describe(misfits(nearest))}."
+        f"No Transformers class computes this model. The nearest is {nearest.architecture}, but "
+        + "; ".join(nearest.objections)
+        + "."
     )
+
+
+def _try(family: Family, model: Model, encoder_only: bool) -> Fit:
+    config = family.config(model)
+    plain = {key: v.value if isinstance(v, Cited) else v for key, v in config.items()}
+    computed, architecture = family.computes(plain), family.architecture
+    if encoder_only:
+        if not family.encoder_architecture:
+            raise Unfit("has no encoder")
+        model, computed = model.encoder_only(), computed.encoder_only()
+        architecture = family.encoder_architecture
+        config = config | {"is_encoder_decoder": False, "use_cache": False}
+        config.pop("decoder_layers", None)
+    edits: dict[Owner, list[Edit]] = defaultdict(list)
+    folded, folds = _fold(family, model, computed, edits)
+    found = differences.between(folded, computed)
+    objections = [_describe(difference, blocks) for difference, blocks in found.items()]
+    distance = sum(10 if difference.field == "op" else 1 for difference in found)
+    fault = family.fault_in_version_4(plain)
+    return Fit(
+        family, architecture, config, model, computed, edits, folds, objections, distance, fault
+    )
+
+
+def _fold(
+    family: Family, model: Model, computed: Model, edits: dict[Owner, list[Edit]]
+) -> tuple[Model, int]:
+    """The model after the family's exact rewrites, and how many kinds of them applied."""
+    wanted, used = dict(computed.blocks()), set()
+    blocks = defaultdict(list)
+    for owner, block in model.blocks():
+        for fold in (norms.as_the_class_stores, *family.folds) if owner in wanted else ():
+            if (folded := fold(block, wanted[owner])) and folded.block != block:
+                block = folded.block
+                edits[owner].append(folded.edit)
+                used.add(fold)
+        blocks[owner.stack].append(block)
+    stacks = {name: replace(s, blocks=tuple(blocks[name])) for name, s in model.stacks.items()}
+    return norms.fold_final(replace(model, stacks=stacks), computed, edits), len(used)
+
+
+def _describe(difference: differences.Difference, blocks: list[str]) -> str:
+    field, mine, theirs, origin = difference
+    where = f"in {some(blocks, 1)}, " if blocks else ""
+    cited = f" ({origin})" if origin and not origin.startswith("fixed in") else ""
+    return f"{where}`{field}` is {mine}{cited}, where the class has {theirs}"

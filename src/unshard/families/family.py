@@ -1,16 +1,16 @@
-"""What a family is, and the traits of a decoder by which one is chosen."""
+"""What a family is: one Transformers class, told as a config and as the math of that config."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from enum import Enum
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
-from unshard.sources.spec import Activation, DecoderSpec, Spec
-from unshard.weights.layouts import Blocks, Interleaved, Layout, VocabularyRows
-from unshard.weights.rules import Rule
+from unshard.sources.model import Activation, Block, Model, Op
+from unshard.sources.roles import Part, Role
+from unshard.weights.rules import Expression
 
-S = TypeVar("S", bound=Spec)
-Config = dict[str, object]  # a value that comes from the checkpoint is `Cited`
+Config = dict[str, Any]  # as a family states it, a value from the checkpoint is `Cited`
+Edit = Callable[[Role, Expression], Expression]
+O = TypeVar("O", bound=Op)  # noqa: E741
 
 ACTIVATIONS: dict[Activation, str] = {
     "gelu": "gelu",
@@ -22,62 +22,73 @@ ACTIVATIONS: dict[Activation, str] = {
 }
 
 
-class Trait(Enum):
-    """A way in which a decoder departs from RMSNorm, a gated MLP, full rope and no biases."""
-
-    LAYER_NORM = "LayerNorm"
-    UNGATED = "an ungated MLP"
-    LEARNED_POSITIONS = "learned positions"
-    PARTIAL_ROPE = "partial rope"
-    ROPE_SCALING = "rope scaling"
-    WINDOW = "a sliding window"
-    QKV_BIAS = "a bias on q, k and v alone"
-    ALL_BIASES = "biases on all linear layers"
-    QK_NORM = "q and k norms"
-    EXPERTS = "experts"
-    SOFTMAX_FIRST = "expert weights that are not renormalised"
-    SCALED_EMBEDDING = "a scaled embedding"
-    GROUPED_QUERIES = "grouped queries"
-    OWN_HEAD_SIZE = "a head size other than hidden / heads"
-    UNEVEN_HEADS = "a hidden size that the heads do not divide"
+class Unfit(Exception):
+    """The class cannot even be configured for this model. It completes "The class ..."."""
 
 
-def traits(spec: DecoderSpec) -> set[Trait]:
-    present = {
-        Trait.LAYER_NORM: spec.norm == "LayerNorm",
-        Trait.UNGATED: not spec.gated,
-        Trait.LEARNED_POSITIONS: not spec.rope,
-        Trait.PARTIAL_ROPE: spec.rope_dim != spec.head_dim,
-        Trait.ROPE_SCALING: spec.rope_scaling is not None,
-        Trait.WINDOW: spec.window is not None,
-        Trait.QKV_BIAS: spec.qkv_bias and not spec.linear_bias,
-        Trait.ALL_BIASES: spec.linear_bias,
-        Trait.QK_NORM: spec.qk_norm,
-        Trait.EXPERTS: spec.experts > 0,
-        Trait.SOFTMAX_FIRST: spec.experts > 0 and spec.softmax_first,
-        Trait.SCALED_EMBEDDING: spec.scaled_embedding,
-        Trait.GROUPED_QUERIES: spec.groups != spec.heads,
-        Trait.OWN_HEAD_SIZE: spec.head_dim * spec.heads != spec.hidden,
-        Trait.UNEVEN_HEADS: spec.hidden % spec.heads != 0,
-    }
-    return {trait for trait, holds in present.items() if holds}
+class Folded(NamedTuple):
+    """A block that computes the same as another, once `edit` has changed that one's weights."""
+
+    block: Block
+    edit: Edit = lambda role, weight: weight
+
+
+# Takes the source's block and the class's. It brings the first closer to the second, if it can.
+Fold = Callable[[Block, Block], Folded | None]
 
 
 @dataclass(frozen=True)
-class Family(Generic[S]):
+class BlockNames:
+    module: str
+    norm_before: str
+    norm_after: str = ""
+    parts: Mapping[Part, str] = field(default_factory=dict)  # those that the op names otherwise
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a class keeps its tensors. `{stack}`, `{layer}` and `{position}` are filled in."""
+
+    blocks: Mapping[str, BlockNames]  # by the op's kind
+    layer: str = "model.layers.{layer}"
+    embedding: str = "model.embed_tokens"
+    positions: str = ""
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    transposed: bool = False  # the blocks' matrices are [in, out]
+    # The order of the tensors is part of the bytes by which stored folders are recognised.
+    first_in_layer: tuple[Part, ...] = ()
+    zeros_last: bool = False
+
+    def but(self, kind: str, **changes: Any) -> "Names":
+        """These names, with other ones in one kind of block."""
+        return replace(self, blocks={**self.blocks, kind: replace(self.blocks[kind], **changes)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
     architecture: str
     model_type: str
-    config: Callable[[S], Config]
-    rules: Callable[[S, VocabularyRows], Iterable[Rule]]
-    needs: frozenset[Trait] = frozenset()
-    allows: frozenset[Trait] = frozenset()
+    config: Callable[[Model], Config]  # its best try, whether or not the model fits
+    computes: Callable[[Config], Model]
+    names: Names
+    folds: tuple[Fold, ...]
+    fault_in_version_4: Callable[[Config], str | None] = lambda config: None
+    encoder_architecture: str | None = None
+    loads_qwens_tokenizer: bool = False  # in Transformers 5, whatever the files say
 
 
-def attention_part(spec: Spec, heads: tuple[int, ...], part: int) -> Layout:
-    """One part of fused attention rows. `heads` gives each part's number of heads."""
-    if spec.row_order == "role, head, channel":
-        return Blocks(len(heads), part)
-    groups = min(heads)
-    if spec.row_order == "head, channel, role":
-        return Interleaved(groups * spec.head_dim, (1,) * len(heads), part)
-    return Interleaved(groups, tuple(count // groups * spec.head_dim for count in heads), part)
+def first(model: Model, kind: type[O]) -> O:
+    if not (ops := model.ops(kind)):
+        raise Unfit(f"needs {kind.__name__}")
+    return ops[0]
+
+
+def activation_named(name: str) -> Activation:
+    aliases = {"gelu_python": "gelu", "gelu_pytorch_tanh": "gelu_new"}
+    return {theirs: ours for ours, theirs in ACTIVATIONS.items()}[aliases.get(name, name)]
+
+
+def require_even_heads(config: Config) -> None:
+    if config["hidden_size"] % config["num_attention_heads"]:
+        raise Unfit("needs a hidden size that the heads divide")

@@ -1,25 +1,43 @@
 """Gemma: an embedding scaled by sqrt(hidden), and RMSNorm that adds one to its weight."""
 
-from functools import partial
+from dataclasses import replace
 
-from unshard.families import llama_like
-from unshard.families.family import ACTIVATIONS, Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
+from unshard.families import decoder
+from unshard.families.family import (
+    ACTIVATIONS,
+    Config,
+    Family,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Embedding, Model, Norm
 
 # This class takes a plain "gelu" to mean the tanh form.
 _ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu_python", "gelu_tanh": "gelu_pytorch_tanh"}
 
 
-def config(spec: DecoderSpec) -> Config:
-    activation = spec.cite("activation", _ACTIVATIONS[spec.activation])
-    return llama_like.config(spec) | {"hidden_act": activation}
+def config(model: Model) -> Config:
+    values, dense = decoder.config(model), decoder.first_mlp(model)
+    return values | {"hidden_act": dense.cite("activation", _ACTIVATIONS[dense.activation])}
+
+
+def norm(config: Config) -> Norm:
+    return replace(decoder.rms_norm(config), adds_one=True)
+
+
+def with_scaled_embedding(model: Model) -> Model:
+    return replace(model, embedding=Embedding(scale=model.hidden**0.5))
+
+
+def computes(config: Config) -> Model:
+    heads, dense = attention.computed(config), mlp.computed(config)
+    return with_scaled_embedding(decoder.computed(config, heads, dense, norm(config)))
 
 
 GEMMA = Family(
     architecture="GemmaForCausalLM",
     model_type="gemma",
     config=config,
-    rules=partial(llama_like.rules, names=llama_like.Naming(norm_adds_one=True)),
-    needs=frozenset({Trait.SCALED_EMBEDDING}),
-    allows=llama_like.USUAL,
+    computes=computes,
+    names=decoder.NAMES,
+    folds=decoder.FOLDS,
 )

@@ -1,57 +1,70 @@
 """GPT-2: learned positions, LayerNorm and biases. Its linear weights are [in, out]."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from unshard.families.family import ACTIVATIONS, Config, Family, Trait, attention_part
-from unshard.families.llama_like import norm
-from unshard.sources.spec import DecoderSpec
-from unshard.weights.layouts import COLUMNS, REPLICATED, ROWS, Stacked, Transposed, VocabularyRows
-from unshard.weights.rules import Rule
+from unshard.families import decoder
+from unshard.families.family import (
+    BlockNames,
+    Config,
+    Family,
+    Names,
+    require_even_heads,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Embedding, Model, Norm
+from unshard.sources.ops.attention import KEY, QUERY, VALUE, Attention
+from unshard.sources.ops.mlp import UP, Mlp
+from unshard.sources.roles import NORM_BEFORE, OUTPUT
+
+# Its keys, and the usual ones for the same.
+_KEYS = {
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_inner": "intermediate_size",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+    "activation_function": "hidden_act",
+    "layer_norm_epsilon": "rms_norm_eps",
+    "tie_word_embeddings": "tie_word_embeddings",
+}
+_FUSED = dict.fromkeys((QUERY, KEY, VALUE), "c_attn")
 
 
-def config(spec: DecoderSpec) -> Config:
-    return {
-        "n_layer": spec.cite("layers"),
-        "n_embd": spec.cite("hidden"),
-        "n_inner": spec.cite("ffn"),
-        "n_head": spec.cite("heads"),
-        "n_positions": spec.cite("context"),
-        "activation_function": spec.cite("activation", ACTIVATIONS[spec.activation]),
-        "layer_norm_epsilon": spec.cite("epsilon"),
-        "tie_word_embeddings": spec.cite("tied"),
-    }
+def config(model: Model) -> Config:
+    usual = decoder.config(model)
+    return {key: usual[name] for key, name in _KEYS.items()}
 
 
-def rules(spec: DecoderSpec, rows: VocabularyRows) -> Iterator[Rule]:
-    hidden = spec.hidden
-    qkv = Stacked(tuple(attention_part(spec, (spec.heads,) * 3, part) for part in range(3)))
-    yield Rule("transformer.wte.weight", (rows.kept, hidden), "embedding", rows)
-    yield Rule("transformer.wpe.weight", (spec.context, hidden), "positions")
-    for index in range(spec.layers):
-        target, source = f"transformer.h.{index}", f"layers.{index}"
-        yield from norm(spec, f"{target}.ln_1", f"{source}.attention_norm", hidden)
-        yield from norm(spec, f"{target}.ln_2", f"{source}.mlp_norm", hidden)
-        for name, shape, role, layout, bias_layout, has_bias in [
-            ("attn.c_attn", (hidden, 3 * hidden), "qkv", qkv, qkv, spec.qkv_bias),
-            ("attn.c_proj", (hidden, hidden), "out", COLUMNS, REPLICATED, spec.linear_bias),
-            ("mlp.c_fc", (hidden, spec.ffn), "fc1", ROWS, ROWS, spec.linear_bias),
-            ("mlp.c_proj", (spec.ffn, hidden), "fc2", COLUMNS, REPLICATED, spec.linear_bias),
-        ]:
-            bias = f"{source}.{role}.bias" if has_bias else None
-            yield Rule(
-                f"{target}.{name}.weight", shape, f"{source}.{role}.weight", Transposed(layout)
-            )
-            yield Rule(f"{target}.{name}.bias", shape[1:], bias, bias_layout)
-    yield from norm(spec, "transformer.ln_f", "final_norm", hidden)
-    if not spec.tied:
-        yield Rule("lm_head.weight", (rows.kept, hidden), "head", rows)
+def computes(config: Config) -> Model:
+    usual = {name: config[key] for key, name in _KEYS.items()}
+    require_even_heads(usual)
+    heads, head_dim = config["n_head"], config["n_embd"] // config["n_head"]
+    plain = Attention(heads=heads, groups=heads, head_dim=head_dim, score_scale=head_dim**-0.5)
+    model = decoder.computed(
+        usual,
+        replace(plain, qkv_bias=True, output_bias=True),
+        mlp.computed(usual, gated=False, has_bias=True),
+        Norm(kind="LayerNorm", epsilon=config["layer_norm_epsilon"], has_bias=True),
+    )
+    return replace(model, embedding=Embedding(learned_positions=config["n_positions"]))
 
 
 GPT2 = Family(
     architecture="GPT2LMHeadModel",
     model_type="gpt2",
     config=config,
-    rules=rules,
-    needs=frozenset({Trait.LEARNED_POSITIONS, Trait.LAYER_NORM, Trait.UNGATED}),
-    allows=frozenset({Trait.ALL_BIASES, Trait.QKV_BIAS}),
+    computes=computes,
+    names=Names(
+        {
+            Attention.kind: BlockNames("attn", "ln_1", parts={**_FUSED, OUTPUT: "c_proj"}),
+            Mlp.kind: BlockNames("mlp", "ln_2", parts={UP: "c_fc", OUTPUT: "c_proj"}),
+        },
+        layer="transformer.h.{layer}",
+        embedding="transformer.wte",
+        positions="transformer.wpe",
+        final_norm="transformer.ln_f",
+        transposed=True,
+        first_in_layer=(NORM_BEFORE,),
+    ),
+    folds=(attention.zero_biases, mlp.zero_biases),
 )

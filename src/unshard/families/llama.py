@@ -1,30 +1,38 @@
 """Llama: RMSNorm, a gated MLP and rope."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from unshard.families import llama_like
-from unshard.families.family import Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
-from unshard.weights.layouts import VocabularyRows
-from unshard.weights.rules import Rule
+from unshard.families import decoder
+from unshard.families.family import (
+    Config,
+    Family,
+    first,
+    require_even_heads,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Model
+from unshard.sources.ops.attention import Attention
 
 
-def config(spec: DecoderSpec) -> Config:
-    biases = {"attention_bias": spec.cite("qkv_bias"), "mlp_bias": spec.cite("linear_bias")}
-    return llama_like.config(spec) | biases
+def config(model: Model) -> Config:
+    return decoder.config(model) | {
+        "attention_bias": first(model, Attention).cite("qkv_bias"),
+        "mlp_bias": decoder.first_mlp(model).cite("has_bias"),
+    }
 
 
-def rules(spec: DecoderSpec, rows: VocabularyRows) -> Iterator[Rule]:
-    yield from llama_like.rules(spec, rows)
-    if spec.qkv_bias and not spec.linear_bias:  # attention_bias covers the output too
-        for index in range(spec.layers):
-            yield Rule(f"model.layers.{index}.self_attn.o_proj.bias", (spec.hidden,), source=None)
+def computes(config: Config) -> Model:
+    require_even_heads(config)
+    bias = config["attention_bias"]
+    heads = attention.computed(config, qkv_bias=bias, output_bias=bias)
+    return decoder.computed(config, heads, mlp.computed(config, has_bias=config["mlp_bias"]))
 
 
 LLAMA = Family(
     architecture="LlamaForCausalLM",
     model_type="llama",
     config=config,
-    rules=rules,
-    allows=llama_like.USUAL - {Trait.UNEVEN_HEADS} | {Trait.QKV_BIAS, Trait.ALL_BIASES},
+    computes=computes,
+    names=replace(decoder.NAMES, zeros_last=True),
+    folds=decoder.FOLDS,
 )

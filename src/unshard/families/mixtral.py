@@ -1,24 +1,43 @@
-"""Mixtral: Mistral with experts, whose chosen weights sum to one."""
+"""Mixtral: Mistral with experts, whose chosen shares sum to one."""
 
-from functools import partial
+from unshard.families import decoder, mistral
+from unshard.families.family import (
+    Config,
+    Family,
+    first,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Model
+from unshard.sources.ops.experts import Experts, Router
+from unshard.sources.ops.mlp import GATE, UP
+from unshard.sources.roles import OUTPUT
 
-from unshard.families import llama_like
-from unshard.families.family import Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
 
-NAMING = llama_like.Naming(mlp="block_sparse_moe", gate="w1", up="w3", down="w2")
+def config(model: Model) -> Config:
+    mixture = first(model, Experts)
+    return mistral.config(model) | {
+        "num_local_experts": mixture.cite("count"),
+        "num_experts_per_tok": mixture.router.cite("top_k"),
+    }
 
 
-def config(spec: DecoderSpec) -> Config:
-    experts = {"num_local_experts": spec.cite("experts"), "num_experts_per_tok": spec.cite("top_k")}
-    return llama_like.config(spec) | llama_like.window(spec) | experts
+def computes(config: Config) -> Model:
+    mixture = Experts(
+        count=config["num_local_experts"],
+        expert=mlp.computed(config),
+        router=Router(top_k=config["num_experts_per_tok"]),
+    )
+    heads = attention.computed(config, window=config["sliding_window"])
+    return decoder.computed(config, heads, mixture)
 
 
 MIXTRAL = Family(
     architecture="MixtralForCausalLM",
     model_type="mixtral",
     config=config,
-    rules=partial(llama_like.rules, names=NAMING),
-    needs=frozenset({Trait.EXPERTS}),
-    allows=llama_like.USUAL | {Trait.WINDOW},
+    computes=computes,
+    names=decoder.NAMES.but(
+        Experts.kind, module="block_sparse_moe", parts={GATE: "w1", UP: "w3", OUTPUT: "w2"}
+    ),
+    folds=decoder.FOLDS,
 )

@@ -1,27 +1,44 @@
 """Nemotron: LayerNorm that adds one to its weight, an ungated MLP, and partial rope."""
 
-from functools import partial
+from unshard.families import decoder
+from unshard.families.family import (
+    Config,
+    Family,
+    first,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Model, Norm
+from unshard.sources.ops.attention import Attention
 
-from unshard.families import llama_like
-from unshard.families.family import Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
+
+def config(model: Model) -> Config:
+    return decoder.config(model, epsilon_key="norm_eps") | {
+        "partial_rotary_factor": decoder.first_rope(model).cite("share"),
+        "attention_bias": first(model, Attention).cite("qkv_bias"),
+        "mlp_bias": decoder.first_mlp(model).cite("has_bias"),
+    }
 
 
-def config(spec: DecoderSpec) -> Config:
-    bias = spec.cite("linear_bias")
-    return (
-        llama_like.config(spec, epsilon_key="norm_eps")
-        | llama_like.partial_rope(spec)
-        | {"attention_bias": bias, "mlp_bias": bias}
+def computes(config: Config) -> Model:
+    bias = config["attention_bias"]
+    return decoder.computed(
+        config,
+        attention.computed(config, qkv_bias=bias, output_bias=bias),
+        mlp.computed(config, gated=False, has_bias=config["mlp_bias"]),
+        Norm(kind="LayerNorm", epsilon=config["norm_eps"], adds_one=True, has_bias=True),
     )
+
+
+def fault_in_version_4(config: Config) -> str | None:
+    return "this class ignores rope_scaling" if config["rope_scaling"] else None
 
 
 NEMOTRON = Family(
     architecture="NemotronForCausalLM",
     model_type="nemotron",
     config=config,
-    rules=partial(llama_like.rules, names=llama_like.Naming(norm_adds_one=True)),
-    needs=frozenset({Trait.LAYER_NORM, Trait.UNGATED}),
-    # Transformers 4.57 ignores rope_scaling in this class.
-    allows=llama_like.USUAL - {Trait.ROPE_SCALING} | {Trait.PARTIAL_ROPE, Trait.ALL_BIASES},
+    computes=computes,
+    names=decoder.NAMES,
+    folds=decoder.FOLDS,
+    fault_in_version_4=fault_in_version_4,
 )

@@ -1,44 +1,57 @@
-"""Qwen2-MoE: experts that need not be renormalised, which Mixtral cannot express.
+"""Qwen2-MoE: experts, renormalised or not, beside a shared expert with a gate of its own."""
 
-The class always adds a shared expert. One of zeros adds nothing.
-"""
+from dataclasses import replace
 
-from collections.abc import Iterator
+from unshard.families import decoder, qwen3_moe
+from unshard.families.family import (
+    Config,
+    Family,
+    first,
+)
+from unshard.families.ops import attention, experts, mlp
+from unshard.sources.model import Model
+from unshard.sources.ops.attention import Attention
+from unshard.sources.ops.experts import Experts
 
-from unshard.families import llama_like, qwen3_moe
-from unshard.families.family import Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
-from unshard.weights.layouts import VocabularyRows
-from unshard.weights.rules import Rule
-
-SHARED_WIDTH = 64  # small, and still divisible among the GPUs of a server
+IDLE_WIDTH = 64  # of a shared expert of zeros: small, and still divisible among a server's GPUs
 
 
-def config(spec: DecoderSpec) -> Config:
-    return qwen3_moe.config(spec) | {
-        "qkv_bias": spec.cite("qkv_bias"),
-        "shared_expert_intermediate_size": SHARED_WIDTH,
+def config(model: Model) -> Config:
+    shared = first(model, Experts).shared_expert
+    values = decoder.config(model) | qwen3_moe.experts_config(model)
+    values |= {
+        "qkv_bias": first(model, Attention).cite("qkv_bias"),
+        "shared_expert_intermediate_size": shared.cite("width") if shared else IDLE_WIDTH,
     }
+    if (window := attention.window(model)).value:
+        values |= {"sliding_window": window, "use_sliding_window": True}
+        values["layer_types"] = attention.layer_types(model)
+    return values
 
 
-def rules(spec: DecoderSpec, rows: VocabularyRows) -> Iterator[Rule]:
-    yield from llama_like.rules(spec, rows)
-    for index in range(spec.layers):
-        shared = f"model.layers.{index}.mlp.shared_expert"
-        yield Rule(f"{shared}.gate_proj.weight", (SHARED_WIDTH, spec.hidden), source=None)
-        yield Rule(f"{shared}.up_proj.weight", (SHARED_WIDTH, spec.hidden), source=None)
-        yield Rule(f"{shared}.down_proj.weight", (spec.hidden, SHARED_WIDTH), source=None)
-        yield Rule(f"{shared}_gate.weight", (1, spec.hidden), source=None)
+def computes(config: Config) -> Model:
+    full = attention.computed(config, qkv_bias=config["qkv_bias"])
+    heads = attention.by_layer_type(config, full) if "layer_types" in config else full
+    shared = mlp.computed(config, width=config["shared_expert_intermediate_size"])
+    return decoder.computed(config, heads, qwen3_moe.mlps(config, shared))
+
+
+def fault_in_version_4(config: Config) -> str | None:
+    if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
+        return "this class ignores head_dim"
+    is_mixed = len(set(config.get("layer_types", ()))) > 1
+    return "this class has a window in all layers or in none" if is_mixed else None
 
 
 QWEN2_MOE = Family(
     architecture="Qwen2MoeForCausalLM",
     model_type="qwen2_moe",
     config=config,
-    rules=rules,
-    needs=frozenset({Trait.EXPERTS}),
-    # Transformers 4.57 ignores head_dim in this class.
-    allows=frozenset(
-        {Trait.SOFTMAX_FIRST, Trait.QKV_BIAS, Trait.GROUPED_QUERIES, Trait.ROPE_SCALING}
+    computes=computes,
+    names=replace(
+        decoder.NAMES.but(Experts.kind, parts={experts.SHARED_EXPERT: "shared_expert"}),
+        zeros_last=True,
     ),
+    folds=(*decoder.FOLDS, experts.shared_gate_held_open, experts.idle_parts),
+    fault_in_version_4=fault_in_version_4,
 )

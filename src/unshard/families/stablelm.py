@@ -1,15 +1,32 @@
 """StableLM: LayerNorm, a gated MLP, and partial rope."""
 
-from unshard.families import llama_like
-from unshard.families.family import Config, Family, Trait
-from unshard.sources.spec import DecoderSpec
+from unshard.families import decoder
+from unshard.families.family import (
+    Config,
+    Family,
+    first,
+    require_even_heads,
+)
+from unshard.families.ops import attention, mlp
+from unshard.sources.model import Model, Norm
+from unshard.sources.ops.attention import Attention
 
 
-def config(spec: DecoderSpec) -> Config:
-    return (
-        llama_like.config(spec, epsilon_key="layer_norm_eps")
-        | llama_like.partial_rope(spec)
-        | {"use_qkv_bias": spec.cite("qkv_bias")}
+def config(model: Model) -> Config:
+    return decoder.config(model, epsilon_key="layer_norm_eps") | {
+        "partial_rotary_factor": decoder.first_rope(model).cite("share"),
+        "use_qkv_bias": first(model, Attention).cite("qkv_bias"),
+    }
+
+
+def computes(config: Config) -> Model:
+    require_even_heads(config)
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    return decoder.computed(
+        config,
+        attention.computed(config, head_dim=head_dim, qkv_bias=config["use_qkv_bias"]),
+        mlp.computed(config),
+        Norm(kind="LayerNorm", epsilon=config["layer_norm_eps"], has_bias=True),
     )
 
 
@@ -17,9 +34,7 @@ STABLELM = Family(
     architecture="StableLmForCausalLM",
     model_type="stablelm",
     config=config,
-    rules=llama_like.rules,
-    needs=frozenset({Trait.LAYER_NORM}),
-    allows=frozenset(
-        {Trait.PARTIAL_ROPE, Trait.ROPE_SCALING, Trait.GROUPED_QUERIES, Trait.QKV_BIAS}
-    ),
+    computes=computes,
+    names=decoder.NAMES,
+    folds=decoder.FOLDS,
 )

@@ -1,116 +1,193 @@
 """One pass through the candidate, with the reference taking its turn after each block.
 
 The candidate runs a batch of two rows: a padded prompt, and a row in which each block's input is
-replaced by noise of many sizes. Noise reaches units that no prompt wakes, and faint noise shows
-a norm's epsilon. The reference gets both of these inputs, so a difference belongs to that block
-alone. In a third row it carries the prompt forward by itself, for the end-to-end comparison.
+replaced by noise of many sizes, at positions up to the end of the context. Noise reaches units
+that no prompt wakes, and faint noise shows a norm's epsilon. The reference gets both of these
+inputs, so a difference belongs to that block alone. In a third row it carries the prompt forward
+by itself, for the end-to-end comparison.
 """
 
 import math
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from unshard.parity import anatomy
-from unshard.parity.experts import ExpertProbe
-from unshard.parity.reference.gpt import Gpt
-from unshard.parity.reference.model import Block, Context, Inputs, stack_inputs
-from unshard.parity.trial import Trial, hooks
+from unshard.parity.branch import Branch, Context
+from unshard.parity.comparison import Comparison, Where
+from unshard.parity.hooks import first_of, replacing_input
+from unshard.parity.reference import Inputs
+from unshard.parity.torch_state import in_float64
+from unshard.sources.roles import Owner
 
 PADDING = 3
+FARTHEST = 1 << 24  # float32 cannot tell later positions apart
 _PROMPT, _NOISE, _ALONE = range(3)
-_ROWS = [0, 1, 0]  # the candidate's row behind each of the reference's
+_ROWS = [_PROMPT, _NOISE, _PROMPT]  # the candidate's row behind each of the reference's
 
 
-def make_inputs(trial: Trial, tokens: int) -> Inputs:
-    mask = torch.ones(2, tokens, dtype=torch.long, device=trial.device)
+class Enough(Exception):
+    """Ends a forward pass that has shown what was wanted."""
+
+
+def make_inputs(comparison: Comparison, tokens: int) -> Inputs:
+    model, device = comparison.reference.model, comparison.device
+    mask = torch.ones(2, tokens, dtype=torch.long, device=device)
     padding = min(PADDING, tokens - 1)
-    inputs = {"input_ids": trial.token_ids(2, tokens), "attention_mask": mask}
-    if trial.reference.stacks == ("",):
-        mask[_PROMPT, :padding] = 0  # as in batched generation
-    else:
+    inputs = {"input_ids": comparison.token_ids(2, tokens), "attention_mask": mask}
+    if "encoder" in model.stacks:
         mask[_PROMPT, tokens - padding :] = 0
-    if "decoder" in trial.reference.stacks:
-        inputs["decoder_input_ids"] = trial.token_ids(2, tokens - 1)
+    else:
+        mask[_PROMPT, :padding] = 0  # as in batched generation
+    if len(model.stacks) > 1:
+        inputs["decoder_input_ids"] = comparison.token_ids(2, tokens - 1)
+    reach = max(branch.farthest_position for branch in comparison.reference.branches)
+    if reach:
+        last = min(max(reach, model.context or 0), FARTHEST) - 1
+        near = torch.arange(tokens)
+        far = torch.maximum((torch.linspace(0, 1, tokens).double() ** 3 * last).long(), near)
+        inputs["position_ids"] = torch.stack([near, far]).to(device)
     return inputs
 
 
 class BlockwisePass:
-    def __init__(self, trial: Trial, inputs: Inputs) -> None:
-        self._trial = trial
+    def __init__(self, comparison: Comparison, inputs: Inputs) -> None:
+        self._comparison = comparison
         self._inputs = inputs
-        self._reference = trial.reference
-        self._blocks = [
-            b for stack in self._reference.stacks for b in self._reference.blocks(stack)
-        ]
-        self._experts: ExpertProbe | None = None
+        self._reference = comparison.reference
         self._memory: torch.Tensor | None = None
         self._stack: str | None = None
+        self._given: dict[Owner, torch.Tensor] = {}  # each block's input, and each final norm's
+        self._is_repeat = False
+        self._failed: list[Branch[Any]] = []
 
-    def run(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(self, progress: Callable[[float], None]) -> tuple[torch.Tensor, torch.Tensor]:
         """The prompt's result from the candidate and from the reference, each on its own."""
-        trial, parts = self._trial, self._trial.candidate.anatomy
-        with hooks() as handles:
-            if isinstance(self._reference, Gpt) and self._reference.spec.experts:
-                self._experts = ExpertProbe(trial, self._reference, handles)
-            for block in self._blocks:
-                norm, module = parts.parts(block)
-                handles.append(norm.register_forward_pre_hook(partial(self._before, block.stack)))
-                handles.append(module.register_forward_hook(partial(self._after, block)))
-            for stack in self._reference.stacks:
-                norm = parts.final_norm(stack)
-                handles.append(norm.register_forward_pre_hook(partial(self._before, stack)))
-                if stack == "encoder":
-                    handles.append(norm.register_forward_hook(self._after_encoder))
-            found = trial.candidate(self._inputs)
-
-        wanted = self._memory
-        if self._reference.has_head:
-            last = self._reference.final_norm(self._reference.stacks[-1], self._given)
-            found, wanted = found[..., : trial.rows], self._reference.head(last)[..., : trial.rows]
+        comparison, reference = self._comparison, self._reference
+        self._progress = progress
+        found, wanted = self._through_candidate(reference.branches), self._memory
+        if reference.model.head:
+            last = reference.final_norm("decoder", self._given[Owner("decoder")])
+            found, wanted = (x[..., : comparison.rows] for x in (found, reference.head(last)))
             self._compare(anatomy.HEAD, found, wanted)
         assert wanted is not None
-        return found[_PROMPT, self._real], wanted[_ALONE, self._real]
+        results = found[_PROMPT, self._real], wanted[_ALONE, self._real]
+        if self._failed:
+            self._repeat_in_float64()
+        return results
+
+    def _repeat_in_float64(self) -> None:
+        """Some blocks, such as attention with large biases, turn float32's rounding into more than
+        the tolerance. In float64 that is gone, and a real difference is as large as before."""
+        self._is_repeat, self._stack = True, None
+        modules = self._comparison.anatomy.blocks
+        working = [module for branch in self._failed for module in modules[branch.owner]]
+        with in_float64(), self._comparison.candidate.muted_but_for(working), suppress(Enough):
+            self._through_candidate(self._failed)
+
+    def _through_candidate(self, branches: Collection[Branch[Any]]) -> torch.Tensor:
+        parts = self._comparison.anatomy
+        with ExitStack() as hooks:
+            for branch in branches:
+                first, *_ = modules = parts.blocks[branch.owner]
+                hooks.enter_context(replacing_input(first, partial(self._before, branch.owner)))
+                hooks.enter_context(modules[-1].register_forward_hook(partial(self._after, branch)))
+                self._vary_loudness(branch, modules, hooks)
+                branch.watch(self._comparison, hooks)
+            for stack, norm in parts.final_norms.items():
+                hooks.enter_context(replacing_input(norm, partial(self._before, Owner(stack))))
+                if stack == "encoder":
+                    hooks.enter_context(norm.register_forward_hook(self._after_encoder))
+            return self._comparison.candidate(self._inputs)
+
+    def _vary_loudness(
+        self, branch: Branch[Any], modules: list[nn.Module], hooks: ExitStack
+    ) -> None:
+        """The first norm evens out the noise, so it is dimmed again for the later ones."""
+        norms = [inner for m in modules for inner in m.modules() if anatomy.is_norm(inner)]
+        if branch.block.norm_before:
+            first = norms.pop(0)
+            louder = first.register_forward_hook(lambda _, __, x: x * self._gain(branch)[:_ALONE])
+            hooks.enter_context(louder)
+        for norm in norms:
+            hooks.enter_context(replacing_input(norm, self._dimmed))
+
+    def _gain(self, branch: Branch[Any]) -> torch.Tensor:
+        gain = torch.ones(3, len(self._sizes), 1, device=self._sizes.device)
+        gain[_NOISE, len(self._sizes) // 2 :] = branch.loudness
+        return gain
+
+    def _dimmed(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._context.dimming is not None
+        shape = [len(x), *[1] * (x.dim() - 1)]
+        shape[x.shape.index(len(self._sizes), 1)] = -1  # the tokens come before or after the heads
+        return x * self._context.dimming[:_ALONE].view(shape)
 
     def _begin(self, stack: str) -> None:
-        ids, mask = stack_inputs(self._inputs, stack)
-        memory_mask = stack_inputs(self._inputs, "encoder")[1][_ROWS]
-        positions = torch.arange(ids.shape[1], device=ids.device)
-        self._context = Context(mask[_ROWS], positions, self._memory, memory_mask)
-        self._stack, self._real = stack, mask[_PROMPT]
-        self._alone = self._due = self._reference.embed(ids[:1])[0]
-        self._last: object = anatomy.EMBEDDING
-
-    def _before(self, stack: str, _: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-        if stack != self._stack:
-            self._begin(stack)
-        stream = arguments[0][_PROMPT]
-        self._trial.compare(
-            self._last, "the residual stream", stream[self._real], self._due[self._real]
+        reference = self._reference
+        ids, mask = reference.inputs_of(stack, self._inputs)
+        tokens = torch.arange(ids.shape[1], device=ids.device)
+        faintest = math.log10(reference.model.stacks[stack].final_norm.epsilon) / 2
+        self._sizes = torch.logspace(faintest, 1, len(tokens), device=ids.device)
+        dimming = torch.ones(3, len(tokens), device=ids.device)
+        dimming[_NOISE] = self._sizes.clamp(max=1)
+        self._context = Context(
+            mask=mask[_ROWS],
+            positions=self._inputs.get("position_ids", tokens.expand_as(ids))[_ROWS],
+            dimming=dimming,
+            memory_mask=reference.inputs_of("encoder", self._inputs)[1][_ROWS],
+            candidate_rows=_ROWS,
         )
-        faintest = math.log10(self._reference.spec.epsilon) / 2
-        sizes = torch.logspace(faintest, 1, len(stream), device=stream.device)[:, None]
-        self._given = torch.stack([stream, self._trial.noise(*stream.shape) * sizes, self._alone])
-        return self._given[:_ALONE]
+        self._stack, self._real = stack, mask[_PROMPT]
+        self._alone = self._due = reference.embed(ids[:1])[0]
+        self._last: Where = anatomy.EMBEDDING
 
-    def _after(self, block: Block, _: Any, __: Any, output: Any) -> None:
-        found = output[0] if isinstance(output, tuple) else output
-        if self._experts and block.kind == "MLP":
-            chosen = self._experts.check(block)
-            self._context.preferred_experts = chosen.unflatten(0, found.shape[:2])[_ROWS]
-        wanted = self._reference.branch(block, self._given, self._context)
-        self._compare(block, found, wanted)
-        self._due = self._given[_PROMPT] + found[_PROMPT]
+    def _before(self, owner: Owner, x: torch.Tensor) -> torch.Tensor:
+        if owner.stack != self._stack:
+            self._begin(str(owner.stack))
+        if not self._is_repeat:
+            stream, real = x[_PROMPT], self._real
+            self._comparison.compare(
+                self._last, "the residual stream", stream[real], self._due[real]
+            )
+            noise = self._comparison.noise(*stream.shape) * self._sizes[:, None]
+            self._given[owner] = torch.stack([stream, noise, self._alone])
+        self._given[owner] = self._given[owner].to(x.dtype)
+        return self._given[owner][:_ALONE]
+
+    def _after(self, branch: Branch[Any], _: Any, __: Any, output: Any) -> None:
+        found, given = first_of(output), self._given[branch.owner]
+        self._context.memory = self._memory
+        wanted = branch(given, self._context, self._gain(branch))
+        agrees = self._compare(branch.owner, found, wanted)
+        if self._is_repeat and branch is self._failed[-1]:
+            raise Enough
+        if self._is_repeat:
+            return
+        if agrees:
+            del self._given[branch.owner]
+        else:
+            self._failed.append(branch)
+        self._due, self._last = given[_PROMPT] + found[_PROMPT], branch.owner
         self._alone = self._alone + wanted[_ALONE]
-        self._last = block
-        self._trial.progress((self._blocks.index(block) + 1) / (len(self._blocks) + 1))
+        branches = self._reference.branches
+        self._progress((branches.index(branch) + 1) / (len(branches) + 1))
 
     def _after_encoder(self, _: Any, __: Any, found: torch.Tensor) -> None:
-        self._memory = self._reference.final_norm("encoder", self._given)
+        self._memory = self._reference.final_norm("encoder", self._given[Owner("encoder")])
         self._compare(anatomy.ENCODER_END, found, self._memory)
 
-    def _compare(self, block: object, found: torch.Tensor, wanted: torch.Tensor) -> None:
-        real = self._real
-        self._trial.compare(block, "a padded prompt", found[_PROMPT, real], wanted[_PROMPT, real])
-        self._trial.compare(block, "noise, faint to loud", found[_NOISE], wanted[_NOISE])
+    def _compare(self, where: Where, found: torch.Tensor, wanted: torch.Tensor) -> bool:
+        noise = "noise, faint to loud"
+        if "position_ids" in self._inputs:
+            noise += f", at positions up to {int(self._inputs['position_ids'].max()):,}"
+        compare, real = partial(self._comparison.compare, where), self._real
+        agreements = [
+            compare("a padded prompt", found[_PROMPT, real], wanted[_PROMPT, real]),
+            compare(noise, found[_NOISE], wanted[_NOISE]),
+        ]
+        return all(agreements)

@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from torch import nn
 
 from unshard.errors import Refusal
-from unshard.parity import anatomy, lazy_modules, streaming
-from unshard.parity.reference.model import Inputs
-from unshard.parity.reference.weights import Kind, Rounding
-from unshard.parity.verdict import Check
+from unshard.parity import loading
+from unshard.parity.reference import Inputs
+from unshard.parity.stored_weight import StoredWeight
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
-
-_KINDS: dict[Kind, str] = {
-    "matrix": r"\.(k|k_proj|c_attn)\.weight",
-    "query": r"\.(q|q_proj|c_attn)\.weight",
-    "mlp out": r"(\.wo|\.down_proj|\.w2|mlp\.c_proj)\.weight",
-    "norm": r"(\.layer_norm|\.input_layernorm|\.ln_1)\.weight",
-    "last norm": r"(decoder\.final_layer_norm|model\.norm|ln_f)\.weight",
-    "position bias": r"relative_attention_bias\.weight",
-}
-_EXPERT_NAMES = {
-    "mixtral": ("block_sparse_moe", {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}),
-    "other": ("mlp", {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}),
-}
 
 
 class Candidate:
@@ -39,153 +27,78 @@ class Candidate:
     ) -> None:
         self.stored = stored
         self.device = device
-        self.faults: list[Check] = []  # while there are any, the model cannot run
-        self.notes: list[str] = []
-        self._written_config = config
-        self.is_t5 = config.get("model_type") in anatomy.T5_TYPES
         self.encoder_only = str(config.get("architectures")).endswith("EncoderModel']")
-        self.model = _weightless(config, self.encoder_only, device)
+        self.model = _weightless(config, self.encoder_only)
         self.config = self.model.config
-        self.anatomy = anatomy.Anatomy(self.model)
-        for path, module in self.model.named_modules():
-            self._attach(path, module)
+        self.loading = loading.find(self.model, config, stored)
+        self._working: set[nn.Module] | None = None
+        self._attach_weights()
 
     def __call__(self, inputs: Inputs) -> torch.Tensor:
         """Logits, or an encoder's output."""
-        if self.encoder_only:
-            inputs = {key: value for key, value in inputs.items() if not key.startswith("decoder_")}
         result: torch.Tensor = self.model(**inputs, use_cache=False)[0]
         return result
 
-    def rounding(self) -> Rounding:
-        examples = {
-            kind: next((t for name, t in self.stored.items() if re.search(pattern, name)), None)
-            for kind, pattern in _KINDS.items()
-        }
-        return Rounding(
-            {kind: tensor.dtype for kind, tensor in examples.items() if tensor},
-            norm_adds_one=self.config.model_type in anatomy.NORM_ADDS_ONE,
-            divides_output=getattr(self.config, "scale_decoder_outputs", False),
-        )
+    def generate(self, inputs: Inputs, **settings: Any) -> torch.Tensor:
+        """Greedily and with a cache, whatever the folder's defaults are."""
+        config = transformers.GenerationConfig(do_sample=False, use_cache=True, **settings)
+        self.model.generation_config = config
+        ids: torch.Tensor = self.model.generate(**inputs, generation_config=config)
+        return ids
 
-    def _attach(self, path: str, module: Any) -> None:
-        shapes = {name: tuple(p.shape) for name, p in module.named_parameters(recurse=False)}
-        if path.endswith(".experts"):
-            for name, shape in shapes.items():
-                delattr(module, name)
-                stack = lazy_modules.ExpertStack(self._experts(path, name, shape), self.device)
-                setattr(module, name, stack)
-        elif shapes and path != "shared":  # T5 only lends that one to its stacks
-            found = {
-                name: self._find(self._spellings(f"{path}.{name}"), shape)
-                for name, shape in shapes.items()
-            }
-            if all(found.values()):
-                lazy_modules.attach(module, {k: t for k, t in found.items() if t}, self.device)
+    @contextmanager
+    def muted_but_for(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """All other matrices act as zeros, so that a pass reads only what a probe is about."""
+        self._working = {inner for module in modules for inner in module.modules()}
+        try:
+            yield
+        finally:
+            self._working = None
 
-    def _experts(self, path: str, name: str, shape: tuple[int, ...]) -> list[list[Tensor]]:
-        """Transformers 5 holds the experts in one parameter. Files usually hold them apart."""
-        if f"{path}.{name}" in self.stored:
-            stack = self._find([f"{path}.{name}"], shape)
-            return [[expert] for expert in stack.unstack(0)] if stack else []
-        module, pieces = _EXPERT_NAMES.get(self.config.model_type, _EXPERT_NAMES["other"])
-        path, size = path.replace(".mlp.", f".{module}."), (shape[1] // len(pieces[name]), shape[2])
-        return [
-            [t for piece in pieces[name] if (t := self._find([f"{path}.{e}.{piece}.weight"], size))]
-            for e in range(shape[0])
-        ]
+    def _is_muted(self, module: nn.Module) -> bool:
+        return self._working is not None and module not in self._working
 
-    def _spellings(self, name: str) -> list[str]:
-        """The names under which from_pretrained would look for a parameter."""
-        embedding = [
-            "shared.weight",
-            "model.embed_tokens.weight",
-            "transformer.wte.weight",
-            "wte.weight",
-        ]
-        embedding = [n for n in [*embedding, "encoder.embed_tokens.weight"] if n in self.stored][:1]
-        if name == "lm_head.weight" and self._is_tied():
-            if "scale_decoder_outputs" in self._written_config and name in self.stored:
-                self.notes.append("Transformers 5 saved this folder. Version 4 would tie its head.")
-                return [name]
-            self._require_same(name, embedding)
-            return embedding or [name]
-        if self.is_t5 and name.endswith("embed_tokens.weight"):
-            self._require_same(name, embedding)
-            return embedding or ["shared.weight"]
-        on_disk = (
-            name.replace(".mlp.", ".block_sparse_moe.")
-            if self.config.model_type == "mixtral"
-            else name
-        )
-        return [on_disk, name, name.removeprefix("transformer.")]
-
-    def _is_tied(self) -> bool:
-        # Version 5 reports every T5 as tied, whatever the file says.
-        return bool(
-            self._written_config.get("tie_word_embeddings", self.config.tie_word_embeddings)
-        )
-
-    def _require_same(self, name: str, tied_to: list[str]) -> None:
-        """Of two tied tensors that differ, versions 4 and 5 of Transformers keep different ones."""
-        if name not in self.stored or tied_to in ([], [name]):
-            return
-        pair = self.stored[name], self.stored[tied_to[0]]
-        blocks = zip(*(tensor.blocks(streaming.BLOCK_ELEMENTS) for tensor in pair), strict=True)
-        if pair[0].shape != pair[1].shape or not all(
-            torch.equal(streaming.load(one, self.device), streaming.load(other, self.device))
-            for (_, one), (_, other) in blocks
-        ):
-            self._fault(name, f"config.json ties {name} to {tied_to[0]}, but the two differ")
-
-    def _find(self, names: list[str], shape: tuple[int, ...]) -> Tensor | None:
-        tensor = next((self.stored[name] for name in names if name in self.stored), None)
-        if tensor is None:
-            self._fault(names[0], f"{names[0]} is missing")
-        elif tensor.dtype not in ("float32", "float16", "bfloat16", "float64"):
-            raise Refusal(f"{tensor.name} is {tensor.dtype}. Quantized models cannot be verified.")
-        elif tensor.shape != shape:
-            self._fault(
-                tensor.name,
-                f"{tensor.name} is {list(tensor.shape)}, and config.json implies {list(shape)}",
-            )
-            return None
-        return tensor
-
-    def _fault(self, tensor: str, fault: str) -> None:
-        self.faults.append(Check(anatomy.block_of(tensor), "the tensors in the files", fault=fault))
+    def _attach_weights(self) -> None:
+        in_files = self.model.state_dict().keys()
+        for path, module in self.model.named_modules():
+            _compute_buffers(self.model, module, self.device)
+            for table in (module._parameters, module._buffers):
+                for name, value in table.items():
+                    if (key := f"{path}.{name}".lstrip(".")) in in_files:
+                        table[name] = weight = StoredWeight(tuple(value.shape), self.device)
+                        weight.pieces = self.loading.pieces.get(key, [])
+                        weight.is_muted = partial(self._is_muted, module)
 
 
-def _weightless(written: dict[str, Any], encoder_only: bool, device: torch.device) -> Any:
-    model_type = written.get("model_type")
-    if model_type not in (known := anatomy.DECODER_TYPES + anatomy.T5_TYPES):
-        raise Refusal(
-            f"The folder's model_type is {model_type!r}. These can be verified: {', '.join(known)}."
-        )
-    auto: Any = transformers.AutoModelForCausalLM
-    if model_type in anatomy.T5_TYPES:
-        auto = (
-            transformers.AutoModelForTextEncoding
-            if encoder_only
-            else transformers.AutoModelForSeq2SeqLM
-        )
+def _weightless(written: dict[str, Any], encoder_only: bool) -> Any:
+    if (model_type := written.get("model_type")) not in list(transformers.CONFIG_MAPPING.keys()):
+        raise Refusal(f"The folder's model_type is {model_type!r}, which Transformers lacks.")
+    if written.get("quantization_config"):
+        raise Refusal("config.json has a quantization_config. Quantized models cannot be verified.")
     options = {
         "attn_implementation": "eager",
         "experts_implementation": "eager",
         "dtype": torch.float32,
     }
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(deepcopy(written))
+        config = transformers.CONFIG_MAPPING[str(model_type)].from_dict(deepcopy(written))
+        auto: Any = transformers.AutoModelForCausalLM
+        if encoder_only:
+            auto = transformers.AutoModelForTextEncoding
+        elif config.is_encoder_decoder:
+            auto = transformers.AutoModelForSeq2SeqLM
         with torch.device("meta"):
-            model = auto.from_config(config, trust_remote_code=False, **options)
+            return auto.from_config(config, trust_remote_code=False, **options).eval()
     except Exception as error:
         raise Refusal(f"Transformers cannot build a model from config.json: {error}") from error
-    for module in model.modules():
-        # Rope's frequencies and the like are in no file. from_pretrained fills them this way too.
-        if buffers := dict(module.named_buffers(recurse=False)):
-            for name, buffer in buffers.items():
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-            model._init_weights(module)
-            for name in buffers:
-                setattr(module, name, getattr(module, name).to(device))
-    return model.eval()
+
+
+def _compute_buffers(model: Any, module: nn.Module, device: torch.device) -> None:
+    """Rope's frequencies and the like are in no file. from_pretrained fills them this way too."""
+    if not (names := module._non_persistent_buffers_set):
+        return
+    for name in names:
+        setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+    model._init_weights(module)
+    for name in names:
+        setattr(module, name, getattr(module, name).to(device))

@@ -11,30 +11,42 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from unshard.errors import UsageError
-from unshard.parity import anatomy, blockwise, probes, streaming, structure, text, whole_model
+from unshard.parity import (
+    anatomy,
+    blockwise,
+    cache,
+    streaming,
+    structure,
+    tables,
+    text,
+    whole_model,
+)
 from unshard.parity.candidate import Candidate
+from unshard.parity.comparison import Comparison
 from unshard.parity.generation import generate_on_both_sides
 from unshard.parity.recorded import Recording
-from unshard.parity.reference.choice import reference_for
-from unshard.parity.reference.weights import Rounding, Weights
+from unshard.parity.reference import Reference
+from unshard.parity.rounding import Rounding
+from unshard.parity.source_weights import SourceWeights
 from unshard.parity.torch_state import plain_float32
-from unshard.parity.trial import Trial
 from unshard.parity.verdict import NOT_FINITE, Check, Proof, Verdict
-from unshard.sources.spec import DecoderSpec, T5Spec
+from unshard.sources.model import Model
+from unshard.sources.roles import Parameter, Role
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
 
 SMALL_MODEL = 100_000_000  # parameters; up to here, longer prompts and generated text are cheap
-TOKENS_IF_SMALL, TOKENS_IF_LARGE = 48, 16
+# Primes, so that the axis of the tokens is not mistaken for that of the heads.
+TOKENS_IF_SMALL, TOKENS_IF_LARGE = 47, 17
 
 
 @dataclass(frozen=True)
 class Source:
-    spec: DecoderSpec | T5Spec
-    parameters: Mapping[str, list[Tensor]]
+    model: Model
+    parameters: Mapping[Role, Parameter]
     unpadded_rows: int
-    facts: text.TextFacts
+    text: text.SourceText
     recorded: Mapping[str, Tensor] | None = None
 
 
@@ -43,6 +55,7 @@ class Folder:
     config: dict[str, Any]
     generation_config: dict[str, Any] | None
     tensors: Mapping[str, Tensor]
+    roundings: Mapping[Role, Rounding]
     tokenizer: Path | None
 
 
@@ -62,71 +75,91 @@ def judge(
     device_name: str = "auto",
     progress: Callable[[float], None] = lambda _: None,
 ) -> Verdict:
-    device, facts = choose_device(device_name), source.facts
+    device = choose_device(device_name)
     with plain_float32(device):
         candidate = Candidate(folder.config, folder.tensors, device)
-        weights = Weights(source.parameters, device, candidate.rounding())
-        reference = reference_for(source.spec, weights, candidate.encoder_only)
-        trial = Trial(reference, candidate, source.unpadded_rows, tolerance, progress)
-        recording = (
-            None
-            if source.recorded is None
-            else Recording(source.recorded, reference.stacks, device)
-        )
+        model = source.model
+        if candidate.encoder_only and "encoder" in model.stacks:
+            model = model.encoder_only()
+        reference = Reference(model, SourceWeights(source.parameters, device, folder.roundings))
+        recording = None if source.recorded is None else Recording(source.recorded, reference)
         proof: Proof = "recorded" if recording else "reference"
-        verdict = Verdict(proof, tolerance, device.type, notes=candidate.notes)
-        if faults := structure.faults(trial, facts.vocabulary_size) or candidate.faults:
-            return replace(verdict, checks=faults)
+        verdict = Verdict(proof, tolerance, device.type, notes=candidate.loading.notes)
+        try:
+            parts = anatomy.trace(candidate, reference)
+        except anatomy.OtherStructure as difference:
+            fault = Check(structure.STRUCTURE, "config.json", fault=str(difference))
+            return replace(verdict, checks=[fault])
+        comparison = Comparison(reference, candidate, parts, source.unpadded_rows, tolerance)
+        structure.check(comparison, source.text.vocabulary_size)
+        if comparison.has_faults:
+            return replace(verdict, checks=_in_order(comparison))
 
         is_small = sum(math.prod(t.shape) for t in folder.tensors.values()) <= SMALL_MODEL
-        loss = _compare_numbers(trial, TOKENS_IF_SMALL if is_small else TOKENS_IF_LARGE, recording)
-        text.check_special_ids(trial, facts, folder.generation_config)
-        tokenizer = folder.tokenizer and text.check_tokenizer(trial, facts, folder.tokenizer)
-        if tokenizer and is_small and reference.has_head:
-            verdict = replace(verdict, generations=generate_on_both_sides(trial, facts, tokenizer))
-        return replace(verdict, checks=_not_finite(trial) + _in_order(trial), rounding_loss=loss)
+        loss = _compare_numbers(comparison, is_small, recording, progress)
+        text.check_special_ids(comparison, source.text, folder.generation_config)
+        tokenizer = folder.tokenizer and text.check_tokenizer(
+            comparison, source.text, folder.tokenizer
+        )
+        if tokenizer and is_small and model.head and not comparison.has_faults:
+            generations = generate_on_both_sides(comparison, source.text, tokenizer)
+            verdict = replace(verdict, generations=generations)
+        checks = _not_finite(comparison) + _in_order(comparison)
+        return replace(verdict, checks=checks, rounding_loss=loss)
 
 
 def _compare_numbers(
-    trial: Trial, tokens: int, recording: Recording | None
+    comparison: Comparison,
+    is_small: bool,
+    recording: Recording | None,
+    progress: Callable[[float], None],
 ) -> dict[str, float] | None:
     """Returns what a cast has cost, if there was one."""
-    probes.run_all(trial)
-    inputs = blockwise.make_inputs(trial, min(tokens, trial.longest))
-    found, wanted = blockwise.BlockwisePass(trial, inputs).run()
+    reference = comparison.reference
+    tables.check(comparison)
+    for kind in dict.fromkeys(type(branch) for branch in reference.branches):
+        kind.probe(comparison, [branch for branch in reference.branches if type(branch) is kind])
+    tokens = min(TOKENS_IF_SMALL if is_small else TOKENS_IF_LARGE, comparison.longest)
+    inputs = blockwise.make_inputs(comparison, tokens)
+    found, wanted = blockwise.BlockwisePass(comparison, inputs).run(progress)
+    cache.check(comparison, tokens, steps=2 if is_small else 1, every_block=is_small)
     prompt = {key: rows[:1] for key, rows in inputs.items()}
-    whole_model.check_end_to_end(trial, prompt, found, wanted)
+    whole_model.check_end_to_end(comparison, prompt, found, wanted)
 
-    model: whole_model.Model = trial.candidate
-    loss, weights = None, trial.reference.weights
+    forward: whole_model.Forward = comparison.candidate
+    loss, weights = None, reference.weights
     if weights.lost_precision:
         # The candidate was held to the rounded reference. The unrounded one now stands in for it.
-        exact = Weights(weights.parameters, weights.device, Rounding())
-        model = reference_for(trial.reference.spec, exact, trial.candidate.encoder_only)
-        loss = whole_model.rounding_loss(trial, model, prompt, found)
+        forward = exact = Reference(
+            reference.model, SourceWeights(weights.parameters, weights.device, {})
+        )
+        loss = whole_model.rounding_loss(comparison, exact, prompt, found)
     if recording:
-        whole_model.check_recording(trial, model, recording)
+        whole_model.check_recording(comparison, forward, recording)
     return loss
 
 
-def _in_order(trial: Trial) -> list[Check]:
+def _in_order(comparison: Comparison) -> list[Check]:
     """Sorted as the model computes, so that the first fault is the cause of the others."""
-    places = [anatomy.EMBEDDING, anatomy.POSITIONS]
-    for stack in trial.reference.stacks:
-        places += map(str, trial.reference.blocks(stack))
+    model = comparison.reference.model
+    places = [structure.STRUCTURE, anatomy.EMBEDDING, anatomy.POSITIONS]
+    for stack in model.stacks:
+        places += (model.label(owner) for owner, _ in model.blocks() if owner.stack == stack)
         places.append(anatomy.ENCODER_END if stack == "encoder" else anatomy.HEAD)
     rank = {place: index for index, place in enumerate(places)}
-    return sorted(trial.checks, key=lambda check: rank.get(check.block, len(rank)))
+    return sorted(comparison.checks.values(), key=lambda check: rank.get(check.block, len(rank)))
 
 
-def _not_finite(trial: Trial) -> list[Check]:
+def _not_finite(comparison: Comparison) -> list[Check]:
     """If a result was not finite, the tensor that is to blame."""
-    if not any(check.fault == NOT_FINITE for check in trial.checks):
+    if not any(check.fault == NOT_FINITE for check in comparison.checks.values()):
         return []
-    in_source = (rank for ranks in trial.reference.weights.parameters.values() for rank in ranks)
-    in_candidate = streaming.first_non_finite(trial.candidate.stored.values())
-    name = in_candidate or streaming.first_non_finite(in_source)
-    block = anatomy.block_of(in_candidate) if in_candidate else "the source"
-    return (
-        [Check(block, "the stored values", fault=f"{name} holds NaN or infinity")] if name else []
-    )
+    candidate, parameters = comparison.candidate, comparison.reference.weights.parameters
+    homes = candidate.loading.homes
+    if name := streaming.first_non_finite(candidate.stored[key] for key in homes):
+        block = comparison.anatomy.label_of(candidate, homes[name])
+    else:
+        pieces = dict.fromkeys(piece for p in parameters.values() for piece in p.pieces)
+        name, block = streaming.first_non_finite(pieces), "the source"
+    fault = f"{name} holds NaN or infinity"
+    return [Check(block, "the stored values", fault=fault)] if name else []

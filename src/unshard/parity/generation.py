@@ -4,42 +4,40 @@ from typing import Any
 
 import torch
 
-from unshard.parity.text import TextFacts
-from unshard.parity.trial import Trial
-from unshard.parity.whole_model import Model
+from unshard.parity.comparison import Comparison
+from unshard.parity.text import SourceText
 
 PROMPTS = ("The quick brown fox", "2027 =")
 NEW_TOKENS = 8
 
 
-def generate_on_both_sides(trial: Trial, facts: TextFacts, tokenizer: Any) -> list[dict[str, str]]:
+def generate_on_both_sides(
+    comparison: Comparison, source: SourceText, tokenizer: Any
+) -> list[dict[str, str]]:
     rows = []
     for text in PROMPTS:
         prompt = tokenizer(text).input_ids
-        source = greedy(trial, facts, trial.reference, prompt, draft=[])
-        converted = greedy(trial, facts, trial.candidate, prompt, draft=source)
-        texts = {"source": tokenizer.decode(source), "converted": tokenizer.decode(converted)}
-        rows.append({"prompt": text} | texts)
+        if (count := min(NEW_TOKENS, comparison.longest - len(prompt))) > 0:
+            ids = torch.tensor([prompt], device=comparison.device)
+            answers = _continuations(comparison, source, ids, count)
+            rows.append({"prompt": text} | {k: tokenizer.decode(v) for k, v in answers.items()})
     return rows
 
 
-def greedy(
-    trial: Trial, facts: TextFacts, model: Model, prompt: list[int], draft: list[int]
-) -> list[int]:
-    """The draft never changes the result. One pass confirms all that it has right."""
-    written: list[int] = []
-    while len(written) < min(NEW_TOKENS, trial.longest - len(prompt)):
-        guesses = draft[len(written) : -1]
-        answer = written + guesses
-        ids = {"input_ids": prompt + answer}
-        if facts.decoder_start is not None:
-            ids = {"input_ids": prompt, "decoder_input_ids": [facts.decoder_start, *answer]}
-        inputs = {key: torch.tensor([row], device=trial.device) for key, row in ids.items()}
-        choices = model(inputs)[0, -len(guesses) - 1 :, : trial.rows].argmax(-1).tolist()
-        for token, guess in zip(choices, [*guesses, None], strict=True):
-            written.append(token)
-            if token in facts.stop_ids:
-                return written
-            if token != guess:
-                break
-    return written
+def _continuations(
+    comparison: Comparison, source: SourceText, prompt: torch.Tensor, count: int
+) -> dict[str, list[int]]:
+    """The source says in one pass what it would have chosen, up to the first other choice."""
+    written = comparison.candidate.generate(
+        {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)},
+        max_new_tokens=count,
+        eos_token_id=source.stop_ids or None,
+        decoder_start_token_id=source.decoder_start,
+    )
+    inputs, start = {"input_ids": written}, prompt.shape[1]
+    if source.decoder_start is not None:
+        inputs, start = {"input_ids": prompt, "decoder_input_ids": written}, 1
+    converted = written[0, start:].tolist()
+    chosen = comparison.reference(inputs)[0, start - 1 : -1, : comparison.rows].argmax(-1).tolist()
+    parting = next((i for i, token in enumerate(chosen) if token != converted[i]), count)
+    return {"source": chosen[: parting + 1], "converted": converted}

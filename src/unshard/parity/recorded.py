@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from unshard.errors import Refusal
-from unshard.parity.reference.model import Inputs, stack_inputs
+from unshard.parity.reference import Inputs, Reference
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
@@ -18,12 +18,10 @@ _INPUTS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attentio
 
 
 class Recording:
-    def __init__(
-        self, stored: Mapping[str, Tensor], stacks: tuple[str, ...], device: torch.device
-    ) -> None:
-        self._stack = stacks[-1]
-        self._key = "encoder_hidden_states" if self._stack == "encoder" else "logits"
-        needed = ["input_ids", self._key, *(["decoder_input_ids"] if "decoder" in stacks else [])]
+    def __init__(self, stored: Mapping[str, Tensor], reference: Reference) -> None:
+        stacks, device = reference.model.stacks, reference.weights.device
+        self._key = "logits" if reference.model.head else "encoder_hidden_states"
+        needed = ["input_ids", self._key, *(["decoder_input_ids"] if len(stacks) > 1 else [])]
         if missing := [key for key in needed if key not in stored]:
             raise Refusal(f"The --expect file has no {' and no '.join(missing)}.")
         if stored[self._key].dtype != "float32":
@@ -32,9 +30,7 @@ class Recording:
                 "a float32 forward pass: a narrower one is too noisy to prove anything."
             )
         usable = [
-            key
-            for key in _INPUTS
-            if key in stored and ("decoder" in stacks or "decoder" not in key)
+            key for key in _INPUTS if key in stored and (len(stacks) > 1 or "decoder" not in key)
         ]
         if any(
             stored[key].dtype not in ("int64", "int32", "bool", "uint8", "float32")
@@ -46,7 +42,7 @@ class Recording:
         }
         self._result = torch.from_numpy(stored[self._key].read()).to(device)
         for stack in stacks:
-            ids, mask = stack_inputs(self._inputs, stack)
+            ids, mask = reference.inputs_of(stack, self._inputs)
             if (
                 ids.dim() != 2
                 or mask.shape != ids.shape
@@ -54,6 +50,7 @@ class Recording:
                 or not mask.any()
             ):
                 raise Refusal("The --expect file needs ids and masks of the shape [batch, tokens].")
+        self._real = mask
         if self._result.dim() != 3 or self._result.shape[:2] != ids.shape:
             raise Refusal(
                 f"The --expect file needs {self._key} of the shape [batch, tokens, width]."
@@ -74,5 +71,5 @@ class Recording:
             raise Refusal(
                 f"The --expect file's {self._key} are {self._result.shape[-1]} wide, not {width}."
             )
-        real = stack_inputs(self._inputs, self._stack)[1]
+        real = self._real
         return model(self._inputs)[..., :width][real], self._result[..., :width][real]

@@ -1,4 +1,4 @@
-"""Stored tensors as float32 torch tensors, a few megabytes at a time. Both sides read this way."""
+"""Stored tensors as torch tensors, a few megabytes at a time. Both sides read this way."""
 
 from __future__ import annotations
 
@@ -24,12 +24,7 @@ def load(stored: Tensor, device: torch.device) -> torch.Tensor:
     values = torch.from_numpy(stored.read())
     if stored.dtype == "bfloat16":
         values = values.view(torch.bfloat16)
-    return values.to(device).float()
-
-
-def load_into(target: torch.Tensor, stored: Tensor) -> None:
-    for rows, block in stored.blocks(BLOCK_ELEMENTS):
-        target[rows] = load(block, target.device)
+    return values.to(device).to(torch.get_default_dtype())
 
 
 def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,13 @@ from typing import Any
 
 import transformers
 
-from unshard.parity.trial import Trial
+from unshard.parity.comparison import Comparison
 
 TOKENIZER, SPECIAL_IDS = "the tokenizer", "the special token ids"
 
 
 @dataclass(frozen=True)
-class TextFacts:
+class SourceText:
     """What the source says. Whatever is empty is unknown, and goes unchecked."""
 
     vocabulary_size: int | None = None
@@ -29,34 +29,36 @@ class TextFacts:
 
 
 def check_special_ids(
-    trial: Trial, facts: TextFacts, generation_config: dict[str, Any] | None
+    comparison: Comparison, source: SourceText, generation_config: dict[str, Any] | None
 ) -> None:
-    if not trial.reference.has_head:
+    if not comparison.reference.model.head:
         return
     try:
         transformers.GenerationConfig(**deepcopy(generation_config or {}))
     except (ValueError, TypeError) as error:
-        trial.state(SPECIAL_IDS, "generation_config.json", f"it does not load ({error})"[:300])
-    config = trial.candidate.config.to_dict()
+        comparison.state(SPECIAL_IDS, "generation_config.json", f"it does not load ({error})"[:300])
+    config = comparison.candidate.config.to_dict()
     # generate() reads generation_config.json, and config.json only where that file is missing.
     decisive = config if generation_config is None else generation_config
     for values, file in [(config, "config.json"), (generation_config, "generation_config.json")]:
         if values is not None:
-            faults = _id_faults(values, facts, values is decisive)
-            trial.state(SPECIAL_IDS, f"eos and the decoder's start in {file}", next(faults, ""))
+            faults = _id_faults(values, source, values is decisive)
+            comparison.state(
+                SPECIAL_IDS, f"eos and the decoder's start in {file}", next(faults, "")
+            )
 
 
-def _id_faults(values: dict[str, Any], facts: TextFacts, is_decisive: bool) -> Iterator[str]:
+def _id_faults(values: dict[str, Any], source: SourceText, is_decisive: bool) -> Iterator[str]:
     eos, start = values.get("eos_token_id"), values.get("decoder_start_token_id")
     stops = eos if isinstance(eos, list) else [] if eos is None else [eos]
-    lacks_eos = is_decisive and facts.eos not in stops
-    if facts.eos is not None and (lacks_eos or any(stop not in facts.stop_ids for stop in stops)):
-        yield f"eos_token_id is {eos}, where the source stops on {facts.stop_ids}"
-    if facts.decoder_start not in (None, start) and (is_decisive or start is not None):
-        yield f"decoder_start_token_id is {start}, and the source's is {facts.decoder_start}"
+    lacks_eos = is_decisive and source.eos not in stops
+    if source.eos is not None and (lacks_eos or any(stop not in source.stop_ids for stop in stops)):
+        yield f"eos_token_id is {eos}, where the source stops on {source.stop_ids}"
+    if source.decoder_start not in (None, start) and (is_decisive or start is not None):
+        yield f"decoder_start_token_id is {start}, and the source's is {source.decoder_start}"
 
 
-def check_tokenizer(trial: Trial, facts: TextFacts, folder: Path) -> Any:
+def check_tokenizer(comparison: Comparison, source: SourceText, folder: Path) -> Any:
     """Returns the tokenizer as users will load it, if it is right."""
     generic: Any = transformers.PreTrainedTokenizerFast
     file = folder / "tokenizer.json"
@@ -69,24 +71,24 @@ def check_tokenizer(trial: Trial, facts: TextFacts, folder: Path) -> Any:
             else None
         )
     except Exception as error:
-        trial.state(TOKENIZER, "loading", f"it does not load ({type(error).__name__})")
+        comparison.state(TOKENIZER, "loading", f"it does not load ({type(error).__name__})")
         return None
     probes = {
-        "every token's id": _misplaced(tokenizer, facts),
-        f"{len(facts.samples)} awkward texts": _misread(tokenizer, facts),
-        "its special tokens": _wrong_specials(tokenizer, facts),
+        "every token's id": _misplaced(tokenizer, source),
+        f"{len(source.samples)} awkward texts": _misread(tokenizer, source),
+        "its special tokens": _wrong_specials(tokenizer, source),
     }
     if plain is not None:
-        probes["the same texts, by tokenizer.json alone"] = _misread(plain, facts)
+        probes["the same texts, by tokenizer.json alone"] = _misread(plain, source)
     faults = {probe: next(found, "") for probe, found in probes.items()}
     for probe, fault in faults.items():
-        trial.state(TOKENIZER, probe, fault)
+        comparison.state(TOKENIZER, probe, fault)
     return None if any(faults.values()) else tokenizer
 
 
-def _misplaced(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
-    found = tokenizer.convert_ids_to_tokens(list(range(min(len(facts.tokens), len(tokenizer)))))
-    for index, (mine, theirs) in enumerate(zip_longest(found, facts.tokens)):
+def _misplaced(tokenizer: Any, source: SourceText) -> Iterator[str]:
+    found = tokenizer.convert_ids_to_tokens(list(range(min(len(source.tokens), len(tokenizer)))))
+    for index, (mine, theirs) in enumerate(zip_longest(found, source.tokens)):
         if theirs and mine != theirs and _unmarked(mine or "") != _unmarked(theirs):
             yield f"id {index} is {mine!r}, where the source has {theirs!r}"
 
@@ -95,15 +97,15 @@ def _unmarked(token: str) -> str:
     return token.replace("▁<extra_id_", "<extra_id_")
 
 
-def _misread(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
-    for text, theirs in facts.samples:
+def _misread(tokenizer: Any, source: SourceText) -> Iterator[str]:
+    for text, theirs in source.samples:
         if (mine := tokenizer(text, add_special_tokens=False).input_ids) != theirs:
             yield f"{text!r} gives {mine}, where the source gives {theirs}"
 
 
-def _wrong_specials(tokenizer: Any, facts: TextFacts) -> Iterator[str]:
-    text, ids = facts.samples[0]
-    if (mine := tokenizer(text).input_ids) != (theirs := facts.before + ids + facts.after):
+def _wrong_specials(tokenizer: Any, source: SourceText) -> Iterator[str]:
+    text, ids = source.samples[0]
+    if (mine := tokenizer(text).input_ids) != (theirs := source.before + ids + source.after):
         yield f"a plain call gives {mine}, where the model expects {theirs}"
-    if facts.eos is not None and tokenizer.eos_token_id not in facts.stop_ids:
-        yield f"its eos is {tokenizer.eos_token_id}, where the source's is {facts.eos}"
+    if source.eos is not None and tokenizer.eos_token_id not in source.stop_ids:
+        yield f"its eos is {tokenizer.eos_token_id}, where the source's is {source.eos}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 
 @contextmanager
@@ -24,6 +25,26 @@ def plain_float32(device: torch.device) -> Iterator[None]:
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity_error()
         yield
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Also where the code asks for float32 outright, as Transformers' norms and softmax do."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widening():
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class _Widening(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
 
 
 @contextmanager

@@ -7,48 +7,61 @@ from functools import partial
 import torch
 
 from unshard.parity import measure
+from unshard.parity.comparison import Comparison
 from unshard.parity.recorded import RECORDED, Recording
-from unshard.parity.reference.model import Inputs, stack_inputs
-from unshard.parity.trial import Trial
-from unshard.parity.verdict import END_TO_END, Check
+from unshard.parity.reference import Inputs, Reference
+from unshard.parity.torch_state import in_float64
+from unshard.parity.verdict import END_TO_END
 
-Model = Callable[[Inputs], torch.Tensor]
+Forward = Callable[[Inputs], torch.Tensor]
 DEPTH_ALLOWANCE = 10  # times the tolerance, for results that went through every block
-FLOAT_NOISE = 1e-6  # about what one block's float32 sums lose
 
 
 def check_end_to_end(
-    trial: Trial, prompt: Inputs, found: torch.Tensor, wanted: torch.Tensor
+    comparison: Comparison, prompt: Inputs, found: torch.Tensor, wanted: torch.Tensor
 ) -> None:
-    error, allowed = measure.relative_error(found, wanted), DEPTH_ALLOWANCE * trial.tolerance
-    probe = "a padded prompt"
-    if error > allowed and not any(check.fault for check in trial.checks):
-        # Every block agrees on the same input. Some models blow up rounding; see if this one does.
-        disturbed = _result(trial, partial(trial.reference, disturb=FLOAT_NOISE), prompt)
-        drift = measure.relative_error(disturbed, wanted)
-        allowed = max(allowed, DEPTH_ALLOWANCE * drift)
-        probe += f", on which the source itself turns float32 rounding into {drift:.0e}"
-    trial.checks.append(Check.measured(END_TO_END, probe, error, allowed))
-
-
-def check_recording(trial: Trial, model: Model, recording: Recording) -> None:
-    width = trial.rows if trial.reference.has_head else trial.reference.spec.hidden
-    error = measure.relative_error(*recording.run(model, trial.rows, width, trial.longest))
-    trial.checks.append(
-        Check.measured(RECORDED, "--expect", error, DEPTH_ALLOWANCE * trial.tolerance)
+    by_source = partial(_result, comparison, comparison.reference, prompt)
+    _judge(
+        comparison, END_TO_END, "a padded prompt", measure.relative_error(found, wanted), by_source
     )
 
 
+def check_recording(comparison: Comparison, forward: Forward, recording: Recording) -> None:
+    model = comparison.reference.model
+    width = comparison.rows if model.head else model.hidden
+    run = partial(recording.run, rows=comparison.rows, width=width, longest=comparison.longest)
+    error = measure.relative_error(*run(forward))
+    _judge(comparison, RECORDED, "--expect", error, lambda: run(comparison.reference)[0])
+
+
+def _judge(
+    comparison: Comparison,
+    name: str,
+    probe: str,
+    error: float,
+    by_source: Callable[[], torch.Tensor],
+) -> None:
+    allowed = DEPTH_ALLOWANCE * comparison.tolerance
+    if error > allowed and not comparison.has_faults:
+        # Every block agrees on the same input. Some models blow up rounding; see if this one does.
+        rounded = by_source()
+        with in_float64():
+            drift = measure.relative_error(rounded, by_source())
+        allowed = max(allowed, DEPTH_ALLOWANCE * drift)
+        probe += f", on which the source itself turns float32 rounding into {drift:.0e}"
+    comparison.record(name, probe, error, allowed)
+
+
 def rounding_loss(
-    trial: Trial, exact: Model, prompt: Inputs, found: torch.Tensor
+    comparison: Comparison, exact: Reference, prompt: Inputs, found: torch.Tensor
 ) -> dict[str, float] | None:
-    wanted = _result(trial, exact, prompt)
+    wanted = _result(comparison, exact, prompt)
     loss = {"relative_error": measure.relative_error(found, wanted)}
-    if trial.reference.has_head:
+    if exact.model.head:
         loss |= measure.agreement(found, wanted)
     return loss if all(map(math.isfinite, loss.values())) else None
 
 
-def _result(trial: Trial, model: Model, prompt: Inputs) -> torch.Tensor:
-    result = model(prompt)[stack_inputs(prompt, trial.reference.stacks[-1])[1]]
-    return result[:, : trial.rows] if trial.reference.has_head else result
+def _result(comparison: Comparison, reference: Reference, prompt: Inputs) -> torch.Tensor:
+    result = reference(prompt)[reference.inputs_of(reference.last_stack, prompt)[1]]
+    return result[:, : comparison.rows] if reference.model.head else result

@@ -36,6 +36,7 @@ class Keywords(TypedDict, total=False):
     overwrite: bool
     expect: Address | None
     set: dict[str, Any]
+    ignore_settings: list[str]
 
 
 @dataclass(frozen=True)

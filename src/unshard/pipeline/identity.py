@@ -20,7 +20,7 @@ def fingerprint(checkpoint: Checkpoint, inputs: Inputs, options: Options, target
     Stored models are known by it, so it holds no name or order of our own.
     """
     inventory, plan = checkpoint.inventory, target.plan
-    left_out = (piece for role in plan.unused for piece in inventory.parameters[role])
+    left_out = (piece for role in plan.unused for piece in inventory.parameters[role].pieces)
     unread = {chunk.storage for piece in left_out for chunk in piece.chunks}
     unread -= set(storages_of(plan.shards))
     tensors = (
@@ -29,7 +29,9 @@ def fingerprint(checkpoint: Checkpoint, inputs: Inputs, options: Options, target
         if (chunks := [chunk for chunk in tensor.chunks if chunk.storage not in unread])
     )
     is_cast = any(
-        output.dtype != output.exact_dtype for output in plan.outputs if output.rule.source
+        output.dtype != output.exact_dtype
+        for output in plan.outputs
+        if output.rule.expression.roles
     )
     chosen = {
         "dtype": is_cast and options.dtype,
@@ -48,9 +50,11 @@ def recipe(shards: Iterable[Shard]) -> str:
     for shard in shards:
         digest.update(shard.header)
         for _, output in shard.outputs:
-            fold = float(output.rule.scale), float(output.rule.shift)
+            folds = [
+                (len(rows), float(b.scale), float(b.shift)) for rows, b in output.placed_bands()
+            ]
             chunks = list(map(_describe, output.tensor.chunks))
-            digest.update(json.dumps([output.tensor.dtype, fold, chunks]).encode())
+            digest.update(json.dumps([output.tensor.dtype, folds, chunks]).encode())
     return digest.hexdigest()
 
 

@@ -29,6 +29,7 @@ class Options:
     overwrite: bool = False
     expect: str | None = None
     set: dict[str, Any] = field(default_factory=dict)
+    ignore_settings: list[str] = field(default_factory=list)
     # What the command lines of the stand-alone scripts supply.
     given_config: str | None = None
     given_sizes: dict[str, int] = field(default_factory=dict)
@@ -39,6 +40,8 @@ class Options:
         normalize = partial(object.__setattr__, self)
         normalize("tokenizer", os.fspath(self.tokenizer) if self.tokenizer else None)
         normalize("expect", os.fspath(self.expect) if self.expect else None)
+        if isinstance(self.ignore_settings, str):
+            raise UsageError(f"ignore_settings is a list of names: [{self.ignore_settings}].")
         if self.dtype is not None:
             name = str(self.dtype).lower().removeprefix("torch.")
             if name not in _DTYPES:

@@ -109,7 +109,9 @@ class Params:
             for one, other in [("tokenizer", "no_tokenizer"), ("expect", "no_parity")]:
                 if given.get(one) or given.get(other):
                     merged = {k: v for k, v in merged.items() if k not in (one, other)}
+            ignored = [*merged.get("ignore_settings", ()), *given.get("ignore_settings", ())]
             merged |= given | {"set": merged.get("set", {}) | given.get("set", {})}
+            merged |= {"ignore_settings": ignored} if ignored else {}
         return merged
 
     def resolve(self, address: str) -> str:

@@ -72,7 +72,7 @@ class Planned(Loaded):
         return manifests.source_manifest(self.checkpoint.inventory, self.target.plan)
 
     def target_manifest(self) -> Iterator[manifests.Row]:
-        return manifests.target_manifest(self.target.plan)
+        return manifests.target_manifest(self.checkpoint.inventory, self.target.plan)
 
 
 def open_source(address: str, near: Path | None = None) -> Place:
@@ -84,7 +84,8 @@ def open_source(address: str, near: Path | None = None) -> Place:
 def load(source: Place, options: Options) -> Loaded:
     with progress.step("load"):
         fallback = given_config.as_training_settings(given_config.read(options, source.inputs))
-        return Loaded(source, options, locate.load(source, Supplied(options.set, fallback)))
+        supplied = Supplied(options.set, fallback, options.ignore_settings)
+        return Loaded(source, options, locate.load(source, supplied))
 
 
 def plan(loaded: Loaded, needs_tokenizer: bool = True) -> Planned:

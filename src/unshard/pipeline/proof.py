@@ -17,7 +17,7 @@ from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
 from unshard.parity.verdict import Verdict
-from unshard.pipeline import pages, progress
+from unshard.pipeline import pages, progress, rounding
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
 from unshard.privacy import telemetry_off
@@ -80,9 +80,9 @@ def judge(planned: Planned, folder: Place) -> Verdict:
         with importing_meanwhile(planned.options):
             writer.unpack_source(target.plan.shards)
         from unshard.parity import gate
-        from unshard.parity.text import TextFacts
+        from unshard.parity.text import SourceText
 
-        facts = TextFacts(eos=ids.eos, stop_ids=ids.stops, decoder_start=ids.decoder_start)
+        facts = SourceText(eos=ids.eos, stop_ids=ids.stops, decoder_start=ids.decoder_start)
         tokenizer_folder = None
         if tokenizer := target.tokenizer:
             facts = replace(facts, vocabulary_size=tokenizer.vocabulary.size)
@@ -95,9 +95,10 @@ def judge(planned: Planned, folder: Place) -> Verdict:
             tokenizer_folder = _tokenizer_on_disk(folder, Path(scratch))
         recorded, digest = recording(planned.options)
         generation = folder / "generation_config.json"
+        tensors = model_folder.open_weights(folder)
         verdict = gate.judge(
             gate.Source(
-                planned.checkpoint.spec,
+                planned.checkpoint.model,
                 planned.checkpoint.inventory.parameters,
                 target.config["vocab_size"],
                 facts,
@@ -106,7 +107,8 @@ def judge(planned: Planned, folder: Place) -> Verdict:
             gate.Folder(
                 read_typed_json(folder / "config.json"),
                 read_typed_json(generation) if generation.exists() else None,
-                model_folder.open_weights(folder),
+                tensors,
+                rounding.by_role(target.plan, tensors),
                 tokenizer_folder,
             ),
             planned.options.tolerance,

@@ -6,13 +6,14 @@ from typing import Any
 from unshard.containers.inputs import Inputs
 from unshard.errors import Causes, Refusal
 from unshard.families.choice import choose
+from unshard.families.tensors import rules_for
 from unshard.pipeline import given_config, tokens
 from unshard.pipeline.options import Options, parse_size
 from unshard.pipeline.record import json_bytes
 from unshard.sources.checkpoint import Checkpoint
-from unshard.sources.spec import Cited
+from unshard.sources.model import Cited
+from unshard.sources.roles import EMBEDDING, HEAD
 from unshard.tokenizer.export import SourceTokenizer
-from unshard.weights.layouts import VocabularyRows
 from unshard.weights.plan import Plan, make_plan
 
 
@@ -50,13 +51,13 @@ class Target:
 def synthesize(
     checkpoint: Checkpoint, options: Options, inputs: Inputs, needs_tokenizer: bool
 ) -> Target:
-    spec, inventory = checkpoint.spec, checkpoint.inventory
-    if not (embedding := inventory.parameters.get("embedding")) or len(embedding[0].shape) != 2:
+    inventory = checkpoint.inventory
+    if not (table := inventory.parameters.get(EMBEDDING)) or len(table.pieces[0].shape) != 2:
         raise Refusal("The checkpoint has no word embedding, so it is not a whole language model.")
     given = given_config.read(options, inputs)
-    notes = list(checkpoint.notes)
+    notes = checkpoint.notes + inventory.notes
     causes = Causes()
-    tokenizer = family = None
+    tokenizer = fit = None
     rows, rows_origin = checkpoint.embedding_rows, ""
     with causes.gather():
         required = needs_tokenizer and not (options.no_tokenizer or options.tokenizer_optional)
@@ -65,20 +66,27 @@ def synthesize(
         rows, rows_origin = tokens.rows_to_keep(checkpoint, tokenizer, is_users, notes)
     with causes.gather():
         exported = None if options.no_tokenizer else tokenizer
-        family = choose(spec, options.encoder_only, lambda: not exported or exported.is_qwens())
-    if family is None:
+        fit = choose(
+            checkpoint.model,
+            checkpoint.named_class,
+            options.encoder_only,
+            has_other_tokenizer=lambda: bool(exported and not exported.is_qwens()),
+        )
+    if fit is None:
         raise Refusal(*causes)
     with causes.gather():
-        decoder = (r for r in inventory.parameters if r == "head" or r.startswith("decoder."))
+        decoder = (r for r in inventory.parameters if r == HEAD or r.owner.stack == "decoder")
         unused = dict.fromkeys(
             decoder if options.encoder_only else (), "only the encoder was asked for"
         )
-        rules = list(family.rules(spec, VocabularyRows(checkpoint.embedding_rows, rows)))
+        rules = rules_for(fit, checkpoint.embedding_rows, rows)
         plan = make_plan(
             rules, inventory, unused, options.dtype, parse_size(options.max_shard_size)
         )
     causes.refuse_if_any()
 
+    if fit.fault_in_version_4:
+        notes.append(f"This model needs Transformers 5: in 4.57, {fit.fault_in_version_4}.")
     ids = tokens.special_ids(checkpoint.tokenizer, tokenizer, given)
     special = {"bos_token_id": ids.bos, "eos_token_id": ids.eos, "pad_token_id": ids.pad}
     if checkpoint.tokenizer.decoder_start:
@@ -88,9 +96,9 @@ def synthesize(
             "The checkpoint holds no tokenizer, so none was written. --tokenizer adds one."
         )
     values = {
-        "architectures": Cited(value=[family.architecture], origin="chosen from the math"),
-        "model_type": family.model_type,
-        **family.config(spec),
+        "architectures": Cited([fit.architecture], "chosen from the math"),
+        "model_type": fit.family.model_type,
+        **fit.config,
         "vocab_size": Cited(value=rows, origin=rows_origin),
         **{key: Cited(value=value, origin=ids.origin) for key, value in special.items()},
         "torch_dtype": Cited(value=plan.dtype, origin="--dtype" if options.dtype else "as stored"),

@@ -5,19 +5,21 @@ from typing import Any, Literal
 
 from unshard.containers.place import Place, stays_inside
 from unshard.containers.tensor import Tensor
-from unshard.sources.spec import DecoderSpec, T5Spec
+from unshard.sources.model import Model
+from unshard.sources.roles import EMBEDDING, Parameter, Role
 
 
 @dataclass
 class Inventory:
-    """Every stored tensor is a parameter, a copy of one, or dropped with a reason."""
+    """Every stored tensor is a parameter, a copy of one, dropped with a reason, or unplaced."""
 
-    # One piece for each tensor-parallel rank, unjoined. An unknown tensor keeps its own key.
-    parameters: dict[str, list[Tensor]] = field(default_factory=dict)
+    parameters: dict[Role, Parameter] = field(default_factory=dict)
+    unplaced: list[list[Tensor]] = field(default_factory=list)  # the pieces of those with no role
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # must be equal
     dropped: dict[str, str] = field(default_factory=dict)
     # The model's tensors as their container has them, before any role. They are its identity.
     stored: list[Tensor] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +58,18 @@ class Padding:
 class Checkpoint:
     format: str
     step: int | None
-    spec: DecoderSpec | T5Spec
+    model: Model
     inventory: Inventory
     tokenizer: TokenizerSource
     padding: Padding | None
     unknown_settings: list[str]
     notes: list[str]
+    named_class: str = ""  # what the run calls its model; it decides where several classes fit
     place: Place | None = None  # the save, which a run folder only leads to
 
     @property
     def embedding_rows(self) -> int:
-        return sum(piece.shape[0] for piece in self.inventory.parameters["embedding"])
+        return sum(piece.shape[0] for piece in self.inventory.parameters[EMBEDDING].pieces)
 
 
 def find_packed(named: str | None, folders: list[Place]) -> Place | None:

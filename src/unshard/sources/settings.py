@@ -4,14 +4,18 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unshard.errors import Causes, Refusal
+from unshard.sources.model import Node
 
 T = TypeVar("T")
-Keys = str | tuple[str, ...]  # several spellings; the first that is held wins
+N = TypeVar("N", bound=Node)
+Keys = str | tuple[str, ...]  # several spellings of one setting, which may not disagree
 REQUIRED: Any = object()
+MOST_OF_A_KIND = 10_000  # layers, or experts in a layer
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 
@@ -21,6 +25,7 @@ class Supplied:
 
     stated: Mapping[str, Any] = field(default_factory=dict)  # --set: may not contradict
     fallback: Mapping[str, Any] = field(default_factory=dict)  # a given config.json: gives way
+    ignored: Collection[str] = ()  # --ignore-setting
 
 
 class Settings:
@@ -38,12 +43,20 @@ class Settings:
         self.causes = Causes()
         self.notes: list[str] = []
         self.file = file
+        self.supplied = supplied
+        # The size that the tensors show for a key. It stands in for a placeholder.
+        self.size_in_tensors: Callable[[str], int | None] = lambda key: None
         self._framework = framework
-        self._supplied = supplied
         self._root = root or {}  # the whole training config, for references
         self._asked: set[str] = set()
         self._used_statements: set[str] = set()
         self._trail: list[str] = []
+
+    def beside(self, values: Mapping[str, Any], file: str) -> "Settings":
+        """Another document of the same checkpoint. Both add to the same causes and notes."""
+        other = copy(self)
+        other.values, other.file, other._asked, other._trail = values, file, set(), []
+        return other
 
     def get(self, keys: Keys, default: Any = None, *, assumed: bool = False) -> Any:
         value, origin = self._find(keys)
@@ -62,6 +75,13 @@ class Settings:
         value = self._find(keys)[0]
         return default if value is None else value
 
+    def first_held(self, *keys: str) -> str:
+        """Of keys that each fall back on the next, the one to read."""
+        self._asked.update(keys)
+        given = (k for k in keys if k in self.supplied.stated)
+        held = (k for k in keys if self._resolve(self.values, k.split("."), 0) is not None)
+        return next(held, None) or next(given, keys[-1])
+
     def number(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> float:
         value = self.get(keys, default, assumed=assumed)
         try:
@@ -71,11 +91,31 @@ class Settings:
             pass
         return self._wrong(keys, value, "a number above zero", 1.0)
 
+    def optional_number(self, keys: Keys) -> float | None:
+        return None if self.get(keys) in (None, 0) else self.number(keys)
+
     def integer(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> int:
         value = self.number(keys, default, assumed=assumed)
         if value.is_integer() and value < 1 << 31:
             return int(value)
         return self._wrong(keys, value, "a whole number of a usual size", 1)
+
+    def at_least(self, name: str, *keys: str) -> int:
+        """The first of `keys` that is held, unless `--set name` raises it."""
+        key, stated = self.first_held(*keys), self.supplied.stated.get(name)
+        held = self._resolve(self.values, [key], 0)
+        if not (type(stated) is int and isinstance(held, int | float) and held <= stated < 1 << 31):
+            return self.integer(key)
+        self._used_statements.add(name)
+        self.cite(f"--set {name} = {stated}")
+        return stated
+
+    def within_limit(self, key: str, count: int) -> int:
+        """For a number of things that are then made one by one."""
+        if count <= MOST_OF_A_KIND:
+            return count
+        self.refuse(f"{key} is {count:,}, past the limit of {MOST_OF_A_KIND:,}.")
+        return 1
 
     def flag(self, keys: Keys, default: bool = False, *, assumed: bool = False) -> bool:
         value = self.get(keys, default, assumed=assumed)
@@ -106,48 +146,62 @@ class Settings:
     def refuse(self, cause: str) -> None:
         self.causes.append(cause)
 
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def cite(self, origin: str) -> None:
+        """For a value that comes from no setting."""
+        self._trail.append(origin)
+
     def take_origin(self) -> str:
         """Where the values read since the last call came from."""
         trail, self._trail = self._trail, []
         return "; ".join(dict.fromkeys(trail)) or f"fixed in {self._framework}"
 
     def finish(self) -> None:
-        for key in self._supplied.stated.keys() - self._used_statements:
+        for key in self.supplied.stated.keys() - self._used_statements:
             self.refuse(f"--set {key}: no setting of that name bears on this checkpoint's math.")
         self.causes.refuse_if_any()
 
-    def unknown(
-        self, is_harmless: Callable[[str], bool], sections: Collection[str] = ()
-    ) -> list[str]:
-        keys = [str(key) for key in self.values if key not in sections]
-        for section in sections:
-            if isinstance(self.values.get(section), dict):
-                keys += [f"{section}.{key}" for key in self.values[section]]
+    def unread(self, sections: Collection[str] = ()) -> dict[str, Any]:
+        """The settings that nobody has asked for, also those within `sections`."""
+        held = {str(key): value for key, value in self.values.items() if key not in sections}
+        for name in sections:
+            if isinstance(inner := self.values.get(name), dict):
+                held |= {f"{name}.{key}": value for key, value in inner.items()}
         asked = self._asked | {key.partition(".")[0] for key in self._asked}
-        return sorted(
-            key for key in keys if key not in asked and not is_harmless(key.rpartition(".")[2])
-        )
+        return {key: value for key, value in held.items() if key not in asked}
 
     def _find(self, keys: Keys, strict: bool = True) -> tuple[Any, str]:
         keys = (keys,) if isinstance(keys, str) else keys
         self._asked.update(keys)
-        held = ((key, self._resolve(self.values, key.split("."), 0)) for key in keys)
-        key, value = next((pair for pair in held if pair[1] is not None), (keys[0], None))
-        open_ended = isinstance(value, str) and (value == "???" or value.startswith("${"))
+        held = [(key, self._resolve(self.values, key.split("."), 0)) for key in keys]
+        held = [(key, value) for key, value in held if value is not None]
+        key, value = next(iter(held), (keys[0], None))
+        open_ended = is_placeholder(value)
+        for other, differing in held[1:] if strict else ():
+            if not is_placeholder(differing) and not _are_equal(differing, value):
+                self.refuse(
+                    f"{self.file} states one setting twice: {key} is {show(value)}, and {other} is "
+                    f"{show(differing)}. It does not show which of them ran."
+                )
 
-        for name, stated in self._supplied.stated.items():
+        for name, stated in self.supplied.stated.items():
             if any(_names_the_same(name, spelling) for spelling in keys):
                 self._used_statements.add(name)
-                if value is not None and not open_ended and show(value) != show(stated):
+                if value is not None and not open_ended and not _are_equal(value, stated):
                     self.refuse(
                         f"--set {name}={show(stated)} contradicts {self.file}, where {key} is "
                         f"{show(value)}. --set only supplies what a checkpoint lacks."
                     )
                 return stated, f"--set {name} = {show(stated)}"
+        if open_ended and (size := self.size_in_tensors(key)):
+            return size, f"the tensors: {key} = {size}"
         if open_ended and strict:
             self.refuse(f"{key} is {value}, which is never evaluated. Pass --set {key}=VALUE.")
             return None, ""
-        if value is None and (given := self._supplied.fallback.get(key)) is not None:
+        if value is None and (given := self.supplied.fallback.get(key)) is not None:
             return given, f"the given config.json: {key} = {show(given)}"
         return value, f"{self.file}: {key} = {show(value)}"
 
@@ -163,6 +217,7 @@ class Settings:
                 else:
                     inside = target[1:] if target[0] in ("model", "cfg") else target
                     starts = [(self._root, target), (self.values, inside)]
+                self._asked.update(route[0] for _, route in starts)
                 found = (self._resolve(start, route, depth + 1) for start, route in starts)
                 node = next((value for value in found if value is not None), node)
             if isinstance(node, str) and node.startswith("${"):
@@ -176,13 +231,15 @@ class Settings:
 
 
 class Findings(dict[str, Any]):
-    """The fields of a spec. Storing one records the settings that were read to get it."""
+    """The fields of a node. Storing one records the settings that were read to get it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, keep_origin: bool = False) -> None:
+        """With `keep_origin`, the settings that were just read count for the first field."""
         super().__init__()
         self.origins: dict[str, str] = {}
         self._settings = settings
-        settings.take_origin()
+        if not keep_origin:
+            settings.take_origin()
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
@@ -192,6 +249,15 @@ class Findings(dict[str, Any]):
         self._settings.take_origin()
         self.update(values)
         self.origins.update(dict.fromkeys(values, origin))
+
+    def take(self, node: Node, *names: str, **renamed: str) -> None:
+        """Copies fields of another node, with their origins."""
+        for name, theirs in ({name: name for name in names} | renamed).items():
+            cited = node.cite(theirs)
+            self.put(cited.origin, **{name: cited.value})
+
+    def build(self, kind: type[N]) -> N:
+        return kind(**self, origins=self.origins)
 
 
 def section(value: object, name: str) -> dict[str, Any]:
@@ -212,6 +278,14 @@ def show(value: Any) -> str:
         return json.dumps(value, default=repr, ensure_ascii=False)[:120]
     except (TypeError, ValueError, RecursionError):
         return "unreadable"
+
+
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, str) and (value == "???" or value.startswith("${"))
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return bool(one == other) or show(one) == show(other)
 
 
 def _first(keys: Keys) -> str:

@@ -7,18 +7,30 @@ import numpy as np
 from unshard.containers.dtypes import CARRIERS, Array, to_float32
 from unshard.errors import Refusal
 from unshard.weights.plan import Output
+from unshard.weights.rules import Band
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def changes_values(output: Output) -> bool:
-    return output.dtype != output.tensor.dtype or output.rule.scale != 1 or output.rule.shift != 0
+    folds = (band.scale != 1 or band.shift != 0 for band in output.bands)
+    return output.dtype != output.tensor.dtype or any(folds)
 
 
-def compute(output: Output, values: Array) -> Array:
+def compute(output: Output, row: int, values: Array) -> Array:
+    """`values` are rows of the output's tensor, from `row` on."""
     if not changes_values(output):
         return values
-    fold = output.tensor.dtype, output.rule.shift, output.rule.scale
+    results = [
+        _compute_band(output, band, values[max(0, rows.start - row) : rows.stop - row])
+        for rows, band in output.placed_bands()
+        if rows.start < row + len(values) and row < rows.stop
+    ]
+    return results[0] if len(results) == 1 else np.concatenate(results)
+
+
+def _compute_band(output: Output, band: Band, values: Array) -> Array:
+    fold = output.tensor.dtype, band.shift, band.scale
     if output.dtype == "float32":
         return _folded(values, *fold)
     if values.itemsize == 2:  # a table of all 65,536 results beats computing them

@@ -7,6 +7,7 @@ from unshard.sources.checkpoint import Inventory
 from unshard.weights.plan import Plan
 
 Row = dict[str, Any]
+ROLE_SEPARATOR = " + "  # between those of an output that joins several
 
 
 def source_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
@@ -22,26 +23,26 @@ def source_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
             "dropped": dropped,
         }
 
-    for role, pieces in inventory.parameters.items():
-        for rank, piece in enumerate(pieces):
-            yield row(piece.name, role, rank, piece.dtype, piece.shape, plan.unused.get(role, ""))
+    for role, parameter in inventory.parameters.items():
+        dropped = plan.unused.get(role, "")
+        for rank, piece in enumerate(parameter.pieces):
+            yield row(piece.name, str(role), rank, piece.dtype, piece.shape, dropped)
     for kept, copy in inventory.copies:
         yield row(copy.name, "", 0, copy.dtype, copy.shape, f"a copy of {kept.name}")
     for key, why in inventory.dropped.items():
         yield row(key, "", 0, "", (), why)
 
 
-def target_manifest(plan: Plan) -> Iterator[Row]:
+def target_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
     return (
         {
             "key": output.rule.target,
             "dtype": output.dtype,
             "shape": list(output.tensor.shape),
-            "implied_shape": list(output.rule.shape),
             "file": shard.file,
-            "role": output.rule.source or "",
+            "role": ROLE_SEPARATOR.join(map(str, output.rule.expression.roles)),
             "source_key": output.tensor.name,
-            "how": str(output.rule),
+            "how": output.rule.expression.describe(inventory.parameters),
         }
         for shard in plan.shards
         for _, output in shard.outputs

@@ -3,16 +3,16 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from unshard.containers import dtypes
 from unshard.containers.storage import Storage
-from unshard.containers.tensor import Tensor
-from unshard.errors import Causes, Refusal, some
+from unshard.containers.tensor import Tensor, concatenate
+from unshard.errors import Causes, some
 from unshard.sources.checkpoint import Inventory
-from unshard.weights.layouts import Misshapen, Replicated
-from unshard.weights.rules import Rule
+from unshard.sources.roles import Arrangement, Role
+from unshard.weights.rules import Band, Rule
 
 PAGE = 4096
 
@@ -21,7 +21,12 @@ PAGE = 4096
 class Output:
     rule: Rule
     tensor: Tensor  # arranged as the target, in the stored dtype
+    bands: list[Band]  # its rows, by the arithmetic that they need
     cast_to: str | None = None
+
+    @staticmethod
+    def of(rule: Rule, bands: list[Band], cast_to: str | None) -> "Output":
+        return Output(rule, concatenate([band.tensor for band in bands], 0), bands, cast_to)
 
     @property
     def dtype(self) -> str:
@@ -29,14 +34,27 @@ class Output:
 
     @property
     def exact_dtype(self) -> str:
-        """A power of two only moves the exponent, but in float16 it may underflow."""
-        rule, stored = self.rule, self.tensor.dtype
-        only_exponent = math.frexp(rule.scale)[0] == 0.5 and stored != "float16"
-        return stored if not rule.shift and (rule.scale == 1 or only_exponent) else "float32"
+        stored = self.tensor.dtype
+        return stored if all(_is_exact(band, stored) for band in self.bands) else "float32"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.tensor.shape)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.rule.shape) * dtypes.itemsize(self.dtype)
+        return self.size * dtypes.itemsize(self.dtype)
+
+    def placed_bands(self) -> Iterator[tuple[range, Band]]:
+        start = 0
+        for band in self.bands:
+            yield range(start, start := start + band.tensor.shape[0]), band
+
+
+def _is_exact(band: Band, stored: str) -> bool:
+    """A power of two only moves the exponent, but in float16 it may underflow."""
+    only_exponent = math.frexp(band.scale)[0] == 0.5 and stored != "float16"
+    return not band.shift and (band.scale == 1 or only_exponent)
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ class Shard:
 class Plan:
     shards: list[Shard]
     copies: list[tuple[Tensor, Tensor]]  # source tensors that must be equal
-    unused: dict[str, str]  # role -> why
+    unused: dict[Role, str]  # each with the reason
 
     @property
     def outputs(self) -> list[Output]:
@@ -63,7 +81,7 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(output.rule.shape) for output in self.outputs)
+        return sum(output.size for output in self.outputs)
 
     @property
     def dtype(self) -> str:
@@ -78,70 +96,43 @@ def storages_of(shards: list[Shard]) -> list[Storage]:
 def make_plan(
     rules: list[Rule],
     inventory: Inventory,
-    unused: Mapping[str, str],
+    unused: Mapping[Role, str],
     dtype: str | None,
     max_shard_bytes: int,
 ) -> Plan:
     parameters = inventory.parameters
-    wanted = dict.fromkeys(rule.source for rule in rules if rule.source)
+    wanted = dict.fromkeys(role for rule in rules for role in rule.expression.roles)
     causes = Causes()
-    if missing := [role for role in wanted if role not in parameters]:
+    if missing := [str(role) for role in wanted if role not in parameters]:
         causes.append(f"Tensors that the settings call for are missing: {some(missing)}.")
-    if extra := [
-        p[0].name for role, p in parameters.items() if role not in wanted and role not in unused
-    ]:
+    extra = [
+        p.pieces for role, p in parameters.items() if role not in wanted and role not in unused
+    ]
+    if names := list(dict.fromkeys(pieces[0].name for pieces in extra + inventory.unplaced)):
         causes.append(
             "The settings give no place to these tensors, and leaving them out could change the "
-            f"model: {some(list(dict.fromkeys(extra)))}."
+            f"model: {some(names)}."
         )
 
-    outputs: dict[str, Output] = {}
-    misfits = Causes()
-    copies = list(inventory.copies)
+    outputs, misfits = [], Causes()
     for rule in rules:
-        if rule.source in parameters:
-            ranks = parameters[rule.source]
+        if all(role in parameters for role in rule.expression.roles):
             with misfits.gather():
-                tensor = _arrange(rule, ranks)
-                outputs[rule.target] = Output(rule, tensor, dtype)
-            if isinstance(rule.layout, Replicated):
-                copies += [(ranks[0], other) for other in ranks[1:]]
+                outputs.append(Output.of(rule, rule.expression.bands(parameters), dtype))
     causes += list(dict.fromkeys(misfits))[:6]
     causes.refuse_if_any()
 
-    usual = _commonest(outputs.values())
-    ordered = [
-        outputs[rule.target]
-        if rule.source
-        else Output(rule, Tensor.zeros(usual, rule.shape), usual)
-        for rule in rules
-    ]
-    return Plan(_shards(ordered, max_shard_bytes), copies, dict(unused))
-
-
-def _arrange(rule: Rule, ranks: list[Tensor]) -> Tensor:
-    first = ranks[0]
-    if first.dtype not in dtypes.FLOATS:
-        raise Refusal(f"{first.name} is {first.dtype}. Only {', '.join(dtypes.FLOATS)} convert.")
-    for other in ranks[1:]:
-        if (other.shape, other.dtype) != (first.shape, first.dtype):
-            raise Refusal(f"{first.name} and {other.name} differ in shape or dtype.")
-    try:
-        if (tensor := rule.layout.join(ranks)).shape == rule.shape:
-            return tensor
-    except Misshapen:
-        pass
-    each = f" on each of {len(ranks)} ranks" if len(ranks) > 1 else ""
-    raise Refusal(
-        f"{first.name} has the shape {list(first.shape)}{each}, which does not give the "
-        f"{list(rule.shape)} that the settings imply. Is the config from another model?"
-    )
+    usual = _commonest(output for output in outputs if output.rule.expression.roles)
+    outputs = [o if o.rule.expression.roles else replace(o, cast_to=usual) for o in outputs]
+    copied = (parameters[r] for r in wanted if parameters[r].arrangement is Arrangement.COPIES)
+    copies = dict.fromkeys((p.pieces[0], other) for p in copied for other in p.pieces[1:])
+    return Plan(_shards(outputs, max_shard_bytes), [*inventory.copies, *copies], dict(unused))
 
 
 def _commonest(outputs: Iterable[Output]) -> str:
     counts: Counter[str] = Counter()
     for output in outputs:
-        counts[output.dtype] += math.prod(output.rule.shape)
+        counts[output.dtype] += output.size
     return counts.most_common(1)[0][0]
 
 
@@ -167,7 +158,7 @@ def _shard(file: str, outputs: list[Output]) -> Shard:
     for output in sorted(outputs, key=lambda output: -dtypes.itemsize(output.dtype)):
         entries[output.rule.target] = {
             "dtype": dtypes.SAFETENSORS_NAMES[output.dtype],
-            "shape": output.rule.shape,
+            "shape": output.tensor.shape,
             "data_offsets": [end, end + output.nbytes],
         }
         placed.append((end, output))

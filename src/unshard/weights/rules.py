@@ -1,25 +1,217 @@
-"""What a family says about each tensor that it needs."""
+"""A rule gives one output tensor as a small expression over the source's tensors."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from unshard.containers.tensor import Shape
-from unshard.weights.layouts import REPLICATED, Layout
+from unshard.containers import dtypes
+from unshard.containers.tensor import Shape, Tensor, concatenate
+from unshard.errors import Refusal
+from unshard.sources.roles import Parameter, Role
+from unshard.weights import layouts
+
+Parameters = Mapping[Role, Parameter]
+
+
+class Band(NamedTuple):
+    """Rows of an output, whose values are (tensor + shift) * scale."""
+
+    tensor: Tensor
+    roles: tuple[Role, ...]
+    shift: float = 0.0
+    scale: float = 1.0
+
+
+class Expression(ABC):
+    """Evaluating it only rearranges chunks. The writer does the arithmetic, block by block."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def bands(self, parameters: Parameters) -> list[Band]: ...
+
+    @abstractmethod
+    def describe(self, parameters: Parameters) -> str: ...
+
+    @property
+    @abstractmethod
+    def roles(self) -> tuple[Role, ...]: ...
+
+
+class Rule(NamedTuple):
+    target: str
+    expression: Expression
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
-    """target = (layout(source) + shift) * scale. Without a source, it starts from zeros."""
+class Take(Expression):
+    role: Role
+    shape: Shape  # as the settings imply
 
-    target: str
-    shape: Shape  # as the config implies
-    source: str | None
-    layout: Layout = REPLICATED
-    scale: float = 1.0
-    shift: float = 0.0
+    def bands(self, parameters: Parameters) -> list[Band]:
+        parameter = parameters[self.role]
+        first, *others = parameter.pieces
+        if first.dtype not in dtypes.FLOATS:
+            floats = ", ".join(dtypes.FLOATS)
+            raise Refusal(f"{first.name} is {first.dtype}. Only {floats} convert.")
+        for other in others:
+            if (other.shape, other.dtype) != (first.shape, first.dtype):
+                raise Refusal(f"{first.name} and {other.name} differ in shape or dtype.")
+        try:
+            if (tensor := layouts.whole(parameter)).shape == self.shape:
+                return [Band(tensor, self.roles)]
+        except layouts.Misshapen:
+            pass
+        each = f" on each of {len(others) + 1} ranks" if others else ""
+        raise Refusal(
+            f"{first.name} has the shape {list(first.shape)}{each}, which does not give the "
+            f"{list(self.shape)} that the settings imply. Is the config from another model?"
+        )
+
+    def describe(self, parameters: Parameters) -> str:
+        return layouts.describe(parameters[self.role])
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (self.role,)
+
+
+@dataclass(frozen=True, slots=True)
+class Zeros(Expression):
+    shape: Shape
+
+    def bands(self, parameters: Parameters) -> list[Band]:
+        return [Band(Tensor.zeros("float32", self.shape), ())]
+
+    def describe(self, parameters: Parameters) -> str:
+        return "zeros"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return ()
+
+
+@dataclass(frozen=True, slots=True)
+class Joined(Expression):
+    """One after the other, along the rows."""
+
+    parts: tuple[Expression, ...]
+
+    def bands(self, parameters: Parameters) -> list[Band]:
+        joined: list[Band] = []
+        for band in (band for part in self.parts for band in part.bands(parameters)):
+            if joined and (joined[-1].shift, joined[-1].scale) == (band.shift, band.scale):
+                last = joined.pop()
+                tensor = concatenate([last.tensor, band.tensor], 0)
+                band = band._replace(tensor=tensor, roles=last.roles + band.roles)
+            joined.append(band)
+        return joined
+
+    def describe(self, parameters: Parameters) -> str:
+        return "; then ".join(part.describe(parameters) for part in self.parts)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return tuple(role for part in self.parts for role in part.roles)
+
+
+@dataclass(frozen=True, slots=True)
+class Change(Expression, ABC):
+    """Something done to the one band of another expression."""
+
+    inner: Expression
+
+    @abstractmethod
+    def apply(self, band: Band) -> Band: ...
+
+    def bands(self, parameters: Parameters) -> list[Band]:
+        (band,) = self.inner.bands(parameters)
+        return [self.apply(band)]
+
+    def describe(self, parameters: Parameters) -> str:
+        return f"{self.inner.describe(parameters)}, {self}"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return self.inner.roles
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled(Change):
+    factor: float
+
+    def apply(self, band: Band) -> Band:
+        return band._replace(scale=band.scale * self.factor)
 
     def __str__(self) -> str:
-        if self.source is None:
-            return f"filled with {self.shift:g}"
-        shift = f", plus {self.shift:g}" if self.shift else ""
-        scale = f", times {self.scale:.6g}" if self.scale != 1 else ""
-        return f"{self.layout}{shift}{scale}"
+        return f"times {self.factor:.6g}"
+
+
+@dataclass(frozen=True, slots=True)
+class Shifted(Change):
+    amount: float
+
+    def apply(self, band: Band) -> Band:
+        return band._replace(shift=band.shift + self.amount / band.scale)
+
+    def __str__(self) -> str:
+        return f"plus {self.amount:g}"
+
+
+@dataclass(frozen=True, slots=True)
+class FirstRows(Change):
+    count: int
+
+    def apply(self, band: Band) -> Band:
+        return band._replace(tensor=band.tensor.slice(0, 0, self.count))
+
+    def __str__(self) -> str:
+        return f"rows 0 to {self.count - 1}"
+
+
+@dataclass(frozen=True, slots=True)
+class RopeHalves(Change):
+    head_dim: int
+    channels: int
+
+    def apply(self, band: Band) -> Band:
+        return band._replace(tensor=layouts.rope_halves(band.tensor, self.head_dim, self.channels))
+
+    def __str__(self) -> str:
+        return "even channels before odd"
+
+
+@dataclass(frozen=True, slots=True)
+class Transposed(Change):
+    def apply(self, band: Band) -> Band:
+        return band._replace(tensor=band.tensor.transpose())
+
+    def __str__(self) -> str:
+        return "transposed"
+
+
+@dataclass(frozen=True, slots=True)
+class CopiedFor(Change):
+    """A tensor that the source shares among layers, as the one of a single layer."""
+
+    role: Role
+
+    def apply(self, band: Band) -> Band:
+        return band._replace(roles=(self.role,))
+
+    def __str__(self) -> str:
+        return "copied"
+
+
+@dataclass(frozen=True, slots=True)
+class RaisedToZero(Change):
+    """Adds the least whole number that leaves no value negative. It reads its short vector."""
+
+    def apply(self, band: Band) -> Band:
+        lowest = float(dtypes.to_float32(band.tensor.read(), band.tensor.dtype).min())
+        return band._replace(shift=math.ceil(-lowest)) if -math.inf < lowest < 0 else band
+
+    def __str__(self) -> str:
+        return "raised until none is negative"

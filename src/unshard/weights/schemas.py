@@ -8,6 +8,7 @@ import pandas as pd
 import pandera.pandas as pa
 
 from unshard.containers.dtypes import FLOATS
+from unshard.weights.manifests import ROLE_SEPARATOR
 
 _NAME = pa.Column(str, pa.Check.str_length(min_value=1))
 _SHAPE = pa.Column(object, pa.Check(lambda shape: all(n >= 0 for n in shape), element_wise=True))
@@ -43,10 +44,14 @@ def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
             "key": pa.Column(str, unique=True),
             "dtype": pa.Column(str, pa.Check.isin(FLOATS)),
             "shape": _SHAPE,
-            "implied_shape": _SHAPE,
             "file": _NAME,
             "role": pa.Column(
-                str, pa.Check.isin([*stored_roles, ""], error="its source is stored")
+                str,
+                pa.Check(
+                    lambda roles: _split(roles) <= stored_roles,
+                    element_wise=True,
+                    error="its source is stored",
+                ),
             ),
             "source_key": pa.Column(str),
             "how": _NAME,
@@ -59,7 +64,7 @@ def violations(source_rows: Iterable[Any], target_rows: Iterable[Any]) -> list[s
     source, target = _table(source_rows), _table(target_rows)
     found: list[str] = []
     for name, table, schema in [
-        ("source", source, source_schema(set(target["role"]) - {""})),
+        ("source", source, source_schema(set().union(*map(_split, target["role"])))),
         ("target", target, target_schema(set(source["role"]))),
     ]:
         try:
@@ -69,6 +74,10 @@ def violations(source_rows: Iterable[Any], target_rows: Iterable[Any]) -> list[s
                 where = "" if pd.isna(case["index"]) else f" at {table['key'][int(case['index'])]}"
                 found.append(f"The {name} manifest breaks its schema{where}: {case['check']}.")
     return found
+
+
+def _split(roles: str) -> set[str]:
+    return set(roles.split(ROLE_SEPARATOR)) - {""}
 
 
 def _table(rows: Iterable[Any]) -> pd.DataFrame:

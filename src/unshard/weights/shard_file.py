@@ -35,7 +35,7 @@ class ShardFile:
     def write(self, output: Output, row: int, column: int, values: Array) -> None:
         """Writes a box of the output, whose first element is at (row, column)."""
         descriptor = self._open()
-        pitch = output.nbytes // output.rule.shape[0]
+        pitch = output.nbytes // output.tensor.shape[0]
         start = self._offsets[output.rule.target] + row * pitch + column * values.itemsize
         data = values.reshape(-1).view(np.uint8).data
         width = len(data) // len(values)

@@ -93,7 +93,7 @@ def _block_elements(output: Output) -> int:
 
 
 def _fetch(file: ShardFile, output: Output, row: int, block: Tensor) -> None:
-    file.write(output, row, 0, arithmetic.compute(output, block.read()))
+    file.write(output, row, 0, arithmetic.compute(output, row, block.read()))
 
 
 def _band_jobs(file: ShardFile, output: Output, budget: MemoryBudget) -> Iterator[Job]:
@@ -104,7 +104,7 @@ def _band_jobs(file: ShardFile, output: Output, budget: MemoryBudget) -> Iterato
             _write_view(file, output, row, column, band.transpose().read().T)
 
     elements = TRANSPOSE_BYTES // dtypes.itemsize(output.tensor.dtype)
-    rows, columns = output.rule.shape
+    rows, columns = output.tensor.shape
     height = min(rows, max(1 << 14, elements // columns))
     width = max(1, elements // height)
     for column in range(0, columns, width):
@@ -135,4 +135,4 @@ def _write_view(file: ShardFile, output: Output, row: int, column: int, view: dt
         if not block.flags.c_contiguous:
             block, scattered = np.empty(block.shape, block.dtype), block
             strided.copy(scattered, block)
-        file.write(output, row + start, column, arithmetic.compute(output, block))
+        file.write(output, row + start, column, arithmetic.compute(output, row + start, block))

@@ -1,57 +1,138 @@
-"""Gathers the ranks' tensors by role, with layers and experts numbered across the whole model."""
+"""Gathers the ranks' tensors, and gives each its role by asking the op of its block."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from itertools import groupby
 
 from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
-from unshard.sources.megatron.stores import Parallelism, Share
+from unshard.sources.megatron.stores import MULTI_TOKEN_PREDICTION, Parallelism, RankTensors
+from unshard.sources.model import Model
+from unshard.sources.ops.base import MegatronOp, Module, Packing
+from unshard.sources.roles import Arrangement, Fusion, Owner, Parameter, Role
 
-# A share's tensors by role. Layers and experts still have their numbers within that share.
-Namer = Callable[[Share], Iterator[tuple[str, Tensor]]]
-_LAYER = re.compile(r"((?:\w+\.)?layers\.)(\d+)(\..*)")
+# A rank's tensors, with `STACK.layers.N.` before a layer's keys and `.experts.N.` in an expert's.
+# Those numbers still count within the rank.
+Speller = Callable[[RankTensors], Iterator[tuple[str, Tensor]]]
+Outside = Mapping[str, tuple[Role, Arrangement]]  # by key: the tensors that are in no layer
+_LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+_WEIGHT_OR_BIAS = re.compile(r"(.+?)(weight|bias)")
 
 
-def gather(shares: list[Share], name: Namer, sizes: Parallelism, experts: int = 0) -> Inventory:
+def name_tensors(
+    ranks: list[RankTensors],
+    spell: Speller,
+    sizes: Parallelism,
+    model: Model,
+    outside: Outside,
+    packings: Mapping[str, Packing],
+    experts: int = 0,
+) -> Inventory:
     inventory = Inventory()
+    gathered = _gather(ranks, spell, sizes, experts, inventory)
+    _require_layers(gathered, model)
+    layers = defaultdict(list)
+    for owner, block in model.blocks():
+        assert isinstance(block.op, MegatronOp)
+        layers[owner.stack, owner.layer].append(
+            (owner, _modules(block.op, packings[str(owner.stack)]))
+        )
+
+    for key, pieces in gathered.items():
+        found: dict[Role, Parameter] = {}
+        if key in outside:
+            found = {outside[key][0]: Parameter(pieces, outside[key][1])}
+        elif match := _LAYER.fullmatch(key):
+            found = _in_layer(match[3], pieces, layers[match[1], int(match[2])])
+        if not found:
+            inventory.unplaced.append(pieces)
+        for role, parameter in found.items():
+            kept = inventory.parameters.setdefault(role, parameter)
+            if kept is not parameter:
+                inventory.copies += zip(kept.pieces, pieces, strict=True)
+    if MULTI_TOKEN_PREDICTION in inventory.dropped.values():
+        inventory.notes.append(
+            "The multi-token prediction layers were left out. The logits do not depend on them."
+        )
+    return inventory
+
+
+@lru_cache(maxsize=16)  # most layers are alike, and one with experts has hundreds of modules
+def _modules(op: MegatronOp, packing: Packing) -> dict[str, Module]:
+    return op.modules(packing)
+
+
+def _in_layer(
+    key: str, pieces: list[Tensor], blocks: list[tuple[Owner, dict[str, Module]]]
+) -> dict[Role, Parameter]:
+    split = _WEIGHT_OR_BIAS.fullmatch(key)
+    for owner, modules in blocks:
+        if key in modules:
+            return _parameters(owner, modules[key], pieces, is_bias=False)
+        if split and split[1] in modules:
+            return _parameters(owner, modules[split[1]], pieces, is_bias=split[2] == "bias")
+    return {}
+
+
+def _parameters(
+    owner: Owner, module: Module, pieces: list[Tensor], is_bias: bool
+) -> dict[Role, Parameter]:
+    arrangement = module.arrangement
+    is_whole = len(pieces) > 1 and pieces[0].shape[:1] == (sum(module.sizes),)
+    if (is_whole and module.may_be_copied) or (is_bias and arrangement is Arrangement.COLUMNS):
+        arrangement = Arrangement.COPIES
+    owner, is_fused = owner._replace(expert=module.expert), len(module.parts) > 1
+    groups = module.groups or len(pieces)
+    return {
+        Role(owner, part, is_bias): Parameter(
+            pieces, arrangement, Fusion(module.sizes, groups, position) if is_fused else None
+        )
+        for position, part in enumerate(module.parts)
+    }
+
+
+def _gather(
+    ranks: list[RankTensors], spell: Speller, sizes: Parallelism, experts: int, inventory: Inventory
+) -> dict[str, list[Tensor]]:
+    """Each key's pieces, with layers and experts numbered across the whole model."""
     found: dict[str, dict[int, Tensor]] = defaultdict(dict)
     earlier_layers: Counter[str] = Counter()
-    shares = sorted(shares, key=lambda share: (share.stage, share.expert_rank, share.tensor_rank))
-    for _, stage in groupby(shares, key=lambda share: share.stage):
+    ranks = sorted(ranks, key=lambda rank: (rank.stage, rank.expert_rank, rank.tensor_rank))
+    for _, stage in groupby(ranks, key=lambda rank: rank.stage):
         layers: Counter[str] = Counter()
-        for share in stage:
-            inventory.dropped |= share.skipped
-            inventory.stored += share.tensors.values()
-            first_expert = share.expert_rank * (experts // sizes.expert)
-            for role, tensor in name(share):
-                rank = share.tensor_rank
-                if match := _LAYER.fullmatch(role):
+        for rank in stage:
+            inventory.dropped |= rank.skipped
+            inventory.stored += rank.tensors.values()
+            first_expert = rank.expert_rank * (experts // sizes.expert)
+            for key, tensor in spell(rank):
+                position = rank.tensor_rank
+                if match := _LAYER.fullmatch(key):
                     stack, index, rest = match[1], int(match[2]), match[3]
                     layers[stack] = max(layers[stack], index + 1)
                     if expert := _EXPERT.search(rest):
                         rest = _EXPERT.sub(str(first_expert + int(expert[0])), rest)
-                        rank %= sizes.expert_tensor or sizes.tensor
-                    role = f"{stack}{earlier_layers[stack] + index}{rest}"
-                kept = found[role].setdefault(rank, tensor)
+                        position %= sizes.expert_tensor or sizes.tensor
+                    key = f"{stack}.layers.{earlier_layers[stack] + index}.{rest}"
+                kept = found[key].setdefault(position, tensor)
                 if kept is not tensor:
                     inventory.copies.append((kept, tensor))
         earlier_layers += layers
 
-    for role, by_rank in found.items():
-        ranks = (sizes.expert_tensor if ".experts." in role else None) or sizes.tensor
-        if len(by_rank) != ranks:
-            key = next(iter(by_rank.values())).name
-            raise Refusal(f"{key} is on {len(by_rank)} of the {ranks} tensor-parallel ranks.")
-        inventory.parameters[role] = [by_rank[rank] for rank in sorted(by_rank)]
-    return inventory
+    for key, pieces in found.items():
+        count = (sizes.expert_tensor if ".experts." in key else None) or sizes.tensor
+        if len(pieces) != count:
+            name = next(iter(pieces.values())).name
+            raise Refusal(f"{name} is on {len(pieces)} of the {count} tensor-parallel ranks.")
+    return {key: [pieces[i] for i in sorted(pieces)] for key, pieces in found.items()}
 
 
-def require_layers(inventory: Inventory, prefix: str, setting: str, layers: int) -> None:
-    matches = (_LAYER.fullmatch(role) for role in inventory.parameters)
-    stored = len({match[2] for match in matches if match and match[1] == prefix})
-    if stored != layers:
-        raise Refusal(f"{setting} is {layers}, but the weights have {stored} layers.")
+def _require_layers(gathered: Mapping[str, object], model: Model) -> None:
+    stored = {match.group(1, 2) for key in gathered if (match := _LAYER.fullmatch(key))}
+    for name, stack in model.stacks.items():
+        if (count := sum(its_stack == name for its_stack, _ in stored)) != stack.layers:
+            setting = f"{name}.num_layers" if len(model.stacks) > 1 else "num_layers"
+            raise Refusal(f"{setting} is {stack.layers}, but the weights have {count} layers.")

@@ -1,6 +1,7 @@
 """NeMo 1.x: a .nemo archive or its unpacked folder, and Lightning's training checkpoints."""
 
 import re
+from functools import partial
 from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
@@ -12,8 +13,9 @@ from unshard.sources.megatron import (
     nemo1_t5,
     nemo1_tokenizer,
     pickled_config,
+    stored_sizes,
 )
-from unshard.sources.megatron.harmless import is_harmless
+from unshard.sources.megatron.stock_settings import refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
 from unshard.sources.save_names import step_number
 from unshard.sources.settings import Settings, Supplied, section
@@ -21,6 +23,14 @@ from unshard.sources.steps import lightning_step
 
 CONFIG = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.ckpt"
+# Megatron Core's names for settings that NeMo takes from keys of its own.
+_OVERRIDDEN = (
+    "add_bias_linear",
+    "add_qkv_bias",
+    "gated_linear_unit",
+    "activation_func",
+    "rotary_percent",
+)
 _LANGUAGE_MODEL = re.compile(r"\w*(GPT|T5|T0)(?!Embedding|Rerank|Reward)\w*Model")
 
 
@@ -49,7 +59,8 @@ def read_settings(
     # hparams.yaml wraps the settings in `cfg`, and training templates in `model`.
     values = next((tree[key] for key in ("cfg", "model") if isinstance(tree.get(key), dict)), tree)
     custom = "mcore_customization_config"
-    values = values | section(values.get(custom) or {}, f"{custom} in {file}")
+    own = section(values.get(custom) or {}, f"{custom} in {file}")
+    values = {key: v for key, v in values.items() if key not in (custom, *_OVERRIDDEN)} | own
     return Settings(values, file, "NeMo", supplied, root or tree)
 
 
@@ -75,10 +86,11 @@ def _load(
         settings.integer("expert_model_parallel_size", 1),
     )
     if isinstance(weights, Distributed):
-        sizes, shares, layout = Parallelism(), weights.shares(), weights.backend
+        sizes, ranks, layout = Parallelism(), weights.ranks(), weights.backend
     else:
-        sizes, shares, layout = trained, weights.shares(trained), "torch files"
-    keys = [key for share in shares for key in share.tensors]
+        sizes, ranks, layout = trained, weights.ranks(trained), "torch files"
+    settings.size_in_tensors = partial(stored_sizes.shown, ranks, settings)
+    keys = [key for rank in ranks for key in rank.tensors]
     refuse_other_models(settings, keys)
     is_t5 = any(key.startswith("enc_dec_model.") for key in keys)
     tokenizer = nemo1_tokenizer.describe(settings, folders, is_t5)
@@ -89,25 +101,25 @@ def _load(
     )
 
     if is_t5:
-        t5 = nemo1_t5.read_spec(settings, shares)
-        settings.finish()
-        inventory = nemo1_t5.name_tensors(shares, sizes, t5)
+        model, packings = nemo1_t5.read_model(settings, ranks)
     else:
-        gpt = nemo1_gpt.read_spec(settings)
+        model, packing = nemo1_gpt.read_model(settings)
         accept_exact = settings.flag(nemo1_gpt.EXACT_ROPE)
-        settings.finish()
-        inventory = gpt_tensors.name_tensors(shares, sizes, gpt)
-        settings.notes += nemo1_gpt.drop_rope_table(inventory, gpt, accept_exact)
+    unknown = refuse_unknown(settings, "nemo1", sections=("encoder", "decoder"))
+    settings.finish()
+    if is_t5:
+        inventory = nemo1_t5.name_tensors(ranks, sizes, model, packings)
+    else:
+        inventory = gpt_tensors.name_tensors(ranks, sizes, model, packing)
+        nemo1_gpt.drop_rope_table(inventory, model, accept_exact)
     return Checkpoint(
         format=f"{label} {'T5' if is_t5 else 'GPT'} ({layout})",
         step=step,
-        spec=t5 if is_t5 else gpt,
+        model=model,
         inventory=inventory,
         tokenizer=tokenizer,
         padding=padding,
-        unknown_settings=settings.unknown(
-            is_harmless, ("encoder", "decoder", "mcore_customization_config")
-        ),
+        unknown_settings=unknown,
         notes=settings.notes,
     )
 

@@ -5,70 +5,111 @@ import numpy as np
 from unshard.containers import dtypes
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
-from unshard.sources.megatron import gpt_settings, nemo1_layers
-from unshard.sources.megatron.gpt_tensors import ROPE_TABLE
+from unshard.sources.megatron import gpt_model, nemo1_layers
+from unshard.sources.megatron.stock_settings import refuse_other_math
+from unshard.sources.model import Model, Norm
+from unshard.sources.ops import rope
+from unshard.sources.ops.attention import Attention
+from unshard.sources.ops.base import Basics, Packing
+from unshard.sources.ops.rope import Rope
 from unshard.sources.settings import Findings, Settings
-from unshard.sources.spec import DecoderSpec
 
 EXACT_ROPE = "exact_rope_frequencies"
 _NORMS = {"layernorm": "LayerNorm", "layernorm1p": "LayerNorm", "rmsnorm": "RMSNorm"}
+_POSITIONS = {"rope": True, "learned_absolute": False}
+# NeMo's own layers never read these.
+_ONLY_IN_CORE = ("window_size", "qk_layernorm", "rotary_interleaved", "num_moe_experts")
 
 
-def read_spec(settings: Settings) -> DecoderSpec:
+def read_model(settings: Settings) -> tuple[Model, Packing]:
     core = settings.flag("mcore_gpt")
-    found = gpt_settings.read_shared(settings)
-    found["groups"] = settings.integer("num_query_groups", found["heads"])
-    found["norm"] = settings.choice("normalization", "layernorm", _NORMS)
-    one_plus = str(settings.get("normalization", "layernorm")).lower() == "layernorm1p"
-    found["norm_adds_one"] = (settings.flag("layernorm_zero_centered_gamma") and core) or one_plus
-    found["linear_bias"] = settings.flag("bias", True)
-    found["qkv_bias"] = settings.flag("bias", True) or (core and settings.flag("qkv_bias"))
-    found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
-    found["scaled_embedding"] = settings.flag("apply_embedding_scaling")
-    lengths = ("max_position_embeddings", "encoder_seq_length")
-    found["context"] = settings.integer(lengths[::-1] if core and not found["rope"] else lengths)
-    llama3 = None
-    if settings.flag("scale_positional_embedding"):
-        llama3 = gpt_settings.llama3_rope(settings, settings.number("scale_factor", 8))
-    found["rope_scaling"] = gpt_settings.rope_scaling(settings, llama3)
-    nemo1_layers.read_activation(settings, found, "", can_fuse=core or found["linear_bias"])
-    nemo1_layers.refuse_other_layers(settings, "")
     if core:
         custom = "It selects custom layers, whose math no setting shows."
         settings.require_off("name", "", "te_gpt", why=custom)
     else:
-        _without_megatron_core(settings, found, one_plus)
-    return gpt_settings.build(settings, found)
+        settings.require_off("normalize_attention_scores", True)
+        settings.require_off("num_moe_experts", 0, 1)
+        settings.values = {k: v for k, v in settings.values.items() if k not in _ONLY_IN_CORE}
+    nemo1_layers.refuse_other_layers(settings, "")
+
+    found = gpt_model.read_sizes(settings)
+    found["groups"] = settings.integer("num_query_groups", found["heads"])
+    found["linear_bias"] = settings.flag("bias", True)
+    found["qkv_bias"] = settings.flag("bias", True) or (core and settings.flag("qkv_bias"))
+    found["norm"] = _norm(settings, core, found["linear_bias"])
+    nemo1_layers.read_activation(settings, found, "", can_fuse=core or found["linear_bias"])
+    found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
+    has_rope = settings.choice("position_embedding_type", "learned_absolute", _POSITIONS)
+    found.put(settings.take_origin(), learned_positions=not has_rope, rope=None)
+    lengths = ("max_position_embeddings", "encoder_seq_length")
+    lengths = lengths[::-1] if core and not has_rope else lengths
+    found["context"] = gpt_model.read_context(settings, not has_rope, *lengths)
+    if has_rope:
+        found["rope"] = _rope(settings)
+    basics = found.build(Basics)
+    model = gpt_model.build(settings, basics, settings.flag("apply_embedding_scaling"))
+    refuse_other_math(settings, "nemo1", model)
+    if core:
+        _refuse_customized(settings, basics)
+    return model, Packing() if core else nemo1_layers.read_packing(settings, "")
 
 
-def _without_megatron_core(settings: Settings, found: Findings, one_plus: bool) -> None:
-    nemo1_layers.read_layout(settings, found, "")
-    # These layers strip the bias from a plain LayerNorm along with all the others.
-    found["norm_bias"] = found["norm"] == "LayerNorm" and (one_plus or found["linear_bias"])
-    unused = "not used without mcore_gpt"
-    found.put(unused, window=None, qk_norm=False, rope_interleaved=False, experts=0)
-    settings.require_off("normalize_attention_scores", True)
-    settings.require_off("num_moe_experts", 0, 1)
+def _norm(settings: Settings, core: bool, linear_bias: bool) -> Norm:
+    found = Findings(settings)
+    found["kind"] = settings.choice("normalization", "layernorm", _NORMS)
+    one_plus = str(settings.get("normalization", "layernorm")).lower() == "layernorm1p"
+    found["adds_one"] = (settings.flag("layernorm_zero_centered_gamma") and core) or one_plus
+    found["epsilon"] = settings.number("layernorm_epsilon", 1e-5)
+    # NeMo's own layers strip the bias from a plain LayerNorm along with all the others.
+    has_bias = found["kind"] == "LayerNorm" and (core or one_plus or linear_bias)
+    found.put(found.origins["kind"], has_bias=has_bias)
+    return found.build(Norm)
 
 
-def drop_rope_table(inventory: Inventory, spec: DecoderSpec, accept_exact: bool) -> list[str]:
+def _rope(settings: Settings) -> Rope:
+    plain = rope.read_plain(settings, settings.number("rotary_base", 10000))
+    llama3 = None
+    if settings.flag("scale_positional_embedding"):
+        llama3 = rope.read_llama3(settings, settings.number("scale_factor", 8))
+    return rope.stretched(settings, plain, llama3)
+
+
+def _refuse_customized(settings: Settings, basics: Basics) -> None:
+    """mcore_customization_config overrides NeMo's keys under Megatron Core's names for them."""
+    fields = {
+        "add_bias_linear": "linear_bias",
+        "add_qkv_bias": "qkv_bias",
+        "gated_linear_unit": "gated",
+    }
+    for key, field in fields.items():
+        stated = basics.cite(field)
+        settings.require_off(key, stated.value, why=f"That overrides {stated.origin}.")
+    settings.require_off("activation_func")
+    head_dim = settings.peek("kv_channels") or basics.hidden // basics.heads
+    settings.require_off("query_pre_attn_scalar", head_dim)
+
+
+def drop_rope_table(inventory: Inventory, model: Model, accept_exact: bool) -> None:
     """NeMo's own layers load their rope frequencies, where Transformers computes them."""
-    tables = inventory.parameters.pop(ROPE_TABLE, [])
+    stored_tables = [p for p in inventory.unplaced if p[0].name.endswith("rotary_pos_emb.inv_freq")]
+    inventory.unplaced = [p for p in inventory.unplaced if p not in stored_tables]
+    tables = [table for pieces in stored_tables for table in pieces]
     inventory.dropped |= {table.name: "Transformers computes it" for table in tables}
-    if not tables or not spec.rope:
-        return []
-    table = tables[0]
-    exact = spec.rope_base ** -(np.arange(0, spec.rope_dim, 2) / spec.rope_dim)
+    op = next(iter(model.ops(Attention)), None)
+    if not tables or not op or not op.rope:
+        return
+    table, channels = tables[0], op.rope.channels(op.head_dim)
+    exact = op.rope.base ** -(np.arange(0, channels, 2) / channels)
     fits = table.shape == exact.shape and table.dtype in dtypes.FLOATS
     stored = dtypes.to_float32(table.read(), table.dtype) if fits else None
     if stored is None or not np.allclose(stored, exact, rtol=2**-7, atol=1e-7):
         raise Refusal(f"{table.name} does not follow from rotary_base and rotary_percentage.")
     if np.allclose(stored, exact, rtol=1e-5, atol=0):
-        return []
+        return
     rounded = f"NeMo ran with rope frequencies rounded to {table.dtype}, and Transformers "
     if not accept_exact:
         raise Refusal(
             f"{rounded}computes exact ones, so the logits would differ. To convert all the same, "
             f"pass --set {EXACT_ROPE}=true."
         )
-    return [f"{rounded}uses exact ones. The proof is for the exact ones."]
+    inventory.notes.append(f"{rounded}uses exact ones. The proof is for the exact ones.")

@@ -1,8 +1,9 @@
 """The settings of NeMo 1.x's own transformer layer, which its GPT and T5 share."""
 
-from unshard.sources.megatron.gpt_settings import as_computed
+from unshard.sources.megatron.gpt_model import as_computed
+from unshard.sources.model import Activation
+from unshard.sources.ops.base import Packing
 from unshard.sources.settings import Findings, Settings
-from unshard.sources.spec import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -23,26 +24,24 @@ def read_activation(settings: Settings, found: Findings, prefix: str, can_fuse: 
     if settings.flag(f"{prefix}openai_gelu"):
         activation = "gelu_tanh"
     elif activation == "gelu" and can_fuse:
-        fused = settings.flag(
-            (f"{prefix}bias_activation_fusion", f"{prefix}bias_gelu_fusion"), True
-        )
-        activation = as_computed(activation, fused)
+        fusion = settings.first_held(f"{prefix}bias_activation_fusion", f"{prefix}bias_gelu_fusion")
+        activation = as_computed(settings, activation, settings.flag(fusion, True))
     found["activation"] = activation
     found["gated"] = str(settings.get(key, "gelu")).lower().endswith("glu")
 
 
-def read_layout(settings: Settings, found: Findings, prefix: str) -> None:
+def read_packing(settings: Settings, prefix: str) -> Packing:
     """How the layers without Megatron Core arrange their fused rows."""
-    found["fused_gate"] = str(settings.get(f"{prefix}activation")).lower().startswith("fast-")
+    fused_gate = str(settings.peek(f"{prefix}activation")).lower().startswith("fast-")
     if settings.number("checkpoint_version", 3) == 1:
-        found["row_order"] = "head, channel, role"
-    elif settings.flag(f"{prefix}megatron_legacy"):
-        found["row_order"] = "role, head, channel"
-    else:
-        found["row_order"] = "group, role, channel"
+        return Packing("head, channel, role", fused_gate)
+    if settings.flag(f"{prefix}megatron_legacy"):
+        return Packing("role, head, channel", fused_gate)
+    return Packing("group, role, channel", fused_gate)
 
 
 def refuse_other_layers(settings: Settings, prefix: str) -> None:
     settings.require_off(f"{prefix}headscale")
+    settings.require_off(f"{prefix}onnx_safe")  # it replaces some activations by GELU
     settings.require_off(f"{prefix}transformer_block_type", "pre_ln")
     settings.require_off(f"{prefix}attention_type", "multihead")

@@ -1,15 +1,16 @@
 """NeMo 2: a folder with `context/` and `weights/`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from unshard.containers.documents import read_typed_json, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
-from unshard.sources.megatron import chat_template, gpt_tensors, provider
-from unshard.sources.megatron.harmless import is_harmless
+from unshard.sources.megatron import chat_template, gpt_tensors, provider, stored_sizes
 from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
+from unshard.sources.megatron.stock_settings import refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism
 from unshard.sources.settings import Settings, Supplied, section
 from unshard.sources.steps import lightning_step
@@ -18,28 +19,32 @@ from unshard.sources.steps import lightning_step
 def load(folder: Place, supplied: Supplied) -> Checkpoint:
     if (folder / "weights" / "adapter_metadata.json").exists():
         raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
-    model = read_yaml(folder / "context" / "model.yaml")
-    config = section(model.get("config"), f"`config` in {folder}/context/model.yaml")
-    values = provider.flatten(config) | {"tokenizer": model.get("tokenizer")}
+    saved = read_yaml(folder / "context" / "model.yaml")
+    config = section(saved.get("config"), f"`config` in {folder}/context/model.yaml")
+    values = provider.flatten(config) | {"tokenizer": saved.get("tokenizer")}
     settings = Settings(values, "model.yaml", "NeMo", supplied)
-    spec = provider.read_spec(settings, [provider.class_name(n) for n in (config, model)])
+    weights = Distributed(folder / "weights")
+    ranks = weights.ranks()
+    settings.size_in_tensors = partial(stored_sizes.shown, ranks, settings)
+    classes = [provider.class_name(node) for node in (config, saved)]
+    model = provider.read_model(settings, classes)
     tokenizer = replace(
         _tokenizer(settings, folder / "context"),
         generation=_generation_defaults(settings, folder / "context"),
         chat_template=chat_template.read(settings),
     )
     padding = provider.read_padding(settings)
+    unknown = refuse_unknown(settings, "model_config")
     settings.finish()
-
-    weights = Distributed(folder / "weights")
     return Checkpoint(
         format=f"NeMo 2 ({weights.backend})",
         step=lightning_step(weights.common, folder.name),
-        spec=spec,
-        inventory=gpt_tensors.name_tensors(weights.shares(), Parallelism(), spec),
+        model=model,
+        inventory=gpt_tensors.name_tensors(ranks, Parallelism(), model),
         tokenizer=tokenizer,
         padding=padding,
-        unknown_settings=settings.unknown(is_harmless),
+        unknown_settings=unknown,
+        named_class=provider.named_class(settings, classes),
         notes=settings.notes,
     )
 

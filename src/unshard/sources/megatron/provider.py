@@ -1,20 +1,26 @@
-"""The model settings of NeMo 2 and Megatron-Bridge: a dataclass dumped to YAML."""
+"""The model settings of NeMo 2, Megatron-Bridge and run_config.yaml: a dataclass as YAML."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+from unshard.errors import Refusal
 from unshard.sources.checkpoint import Padding
-from unshard.sources.megatron import gpt_settings
-from unshard.sources.settings import Settings, section
-from unshard.sources.spec import Activation, DecoderSpec, Llama3Rope
+from unshard.sources.megatron import gpt_model
+from unshard.sources.megatron.stock_settings import refuse_other_math
+from unshard.sources.model import Activation, Model
+from unshard.sources.ops import rope
+from unshard.sources.ops.base import Basics
+from unshard.sources.ops.rope import Llama3Scaling, Rope
+from unshard.sources.settings import Settings, section, show
 
 # A class can add math that no key shows, so only those that we have read are accepted.
 _KNOWN_CLASS = re.compile(
-    r"(GPT|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?|(Code)?Gemma"
-    r"|Qwen(2|25|3)(MoE)?)(Model|(Model)?(Config|Provider))(\d\w*)?"
+    r"((Bridge)?GPT|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?"
+    r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?)(Model|(Model)?(Config|Provider))(\d\w*)?"
 )
 _KNOWN_LAYERS = re.compile(
-    r"(default|local|transformer_engine(_full)?)_layer_spec"
+    r"(default|local|transformer_engine|modelopt_transformer)_layer_spec"
     r"|get_gpt_(layer_(local|with_transformer_engine)|decoder_block)_spec"
 )
 _ACTIVATIONS: dict[str, Activation] = {
@@ -37,8 +43,22 @@ _GENERATION_DEFAULTS = {
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """Newer releases nest the layer settings. A function is kept as its bare name."""
-    values = section(config.get("transformer") or {}, "`transformer`") | config
-    values.pop("transformer", None)
+    nested = section(config.get("transformer") or {}, "`transformer`")
+    nested = {key: value for key, value in nested.items() if value is not None or key not in config}
+    # Where the layer settings have these too, GPTModel takes theirs.
+    preferred = nested.keys() & {"rotary_base", "rotary_percent", "position_embedding_type"}
+    outer = {
+        key: value
+        for key, value in config.items()
+        if key not in ("transformer", *preferred) and (value is not None or key not in nested)
+    }
+    for key in (outer.keys() & nested.keys()) - {"_target_"}:
+        if nested[key] != outer[key]:
+            raise Refusal(
+                f"The model's config states {key} twice: as {show(outer[key])}, and under "
+                f"`transformer` as {show(nested[key])}. It does not show which of them ran."
+            )
+    values = nested | outer
     for key in ("activation_func", "transformer_layer_spec"):
         if isinstance(values.get(key), dict):
             values[key] = class_name(values[key])
@@ -49,7 +69,16 @@ def class_name(node: dict[str, Any]) -> str:
     return str(node.get("_target_", "")).rpartition(".")[2]
 
 
-def read_spec(settings: Settings, classes: list[str]) -> DecoderSpec:
+def named_class(settings: Settings, classes: list[str]) -> str:
+    """With the name of the model that the run started from, since Bridge has one class for many."""
+    started_from = settings.text(("hf_model_id", "extra_checkpoint_metadata.hf_model_id")) or ""
+    return " ".join([*classes, started_from.rstrip("/").rpartition("/")[2]])
+
+
+def read_model(
+    settings: Settings, classes: list[str], other_yarn: Callable[[Rope], Rope] | None = None
+) -> Model:
+    """`other_yarn` gives YaRN's settings, where this config has none."""
     for name in classes:
         if not _KNOWN_CLASS.fullmatch(name):
             settings.refuse(f"The model class {name!r} is not known. It may add math of its own.")
@@ -59,11 +88,13 @@ def read_spec(settings: Settings, classes: list[str]) -> DecoderSpec:
             f"transformer_layer_spec is {layers}, a custom layer whose math is unknown."
         )
 
-    found = gpt_settings.read_shared(settings)
+    found = gpt_model.read_sizes(settings)
     found["groups"] = settings.integer("num_query_groups", found["heads"])
-    found["norm"] = read_norm(settings)
-    found["norm_adds_one"] = settings.flag("layernorm_zero_centered_gamma")
-    found["activation"] = gpt_settings.as_computed(
+    found["norm"] = gpt_model.read_norm(
+        settings, adds_one="layernorm_zero_centered_gamma", epsilon="layernorm_epsilon"
+    )
+    found["activation"] = gpt_model.as_computed(
+        settings,
         settings.choice("activation_func", "gelu", _ACTIVATIONS),
         settings.flag("bias_activation_fusion"),
     )
@@ -71,15 +102,19 @@ def read_spec(settings: Settings, classes: list[str]) -> DecoderSpec:
     found["linear_bias"] = settings.flag("add_bias_linear", True)
     found["qkv_bias"] = settings.flag("add_bias_linear", True) or settings.flag("add_qkv_bias")
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
-    lengths = ("max_position_embeddings", "seq_length") if found["rope"] else "seq_length"
-    found["context"] = settings.integer(lengths)
-    found["rope_scaling"] = gpt_settings.rope_scaling(settings, _llama3(settings, classes))
-    found.put(f"the class {classes[0]}", scaled_embedding=any("Gemma" in c for c in classes))
-    return gpt_settings.build(settings, found)
-
-
-def read_norm(settings: Settings) -> str:
-    return settings.choice("normalization", "LayerNorm", {n: n for n in ("LayerNorm", "RMSNorm")})
+    positions = settings.choice("position_embedding_type", "learned_absolute", gpt_model.POSITIONS)
+    found["learned_positions"] = has_table = positions == "learned"
+    lengths = ("seq_length",) if has_table else ("max_position_embeddings", "seq_length")
+    found["context"] = gpt_model.read_context(settings, has_table, *lengths)
+    if positions in ("rope", "yarn"):
+        found["rope"] = _rope(settings, classes, positions == "yarn", other_yarn)
+    else:
+        found.put(found.origins["learned_positions"], rope=None)
+    is_gemma = any("Gemma" in name for name in classes)
+    settings.cite(f"the class {classes[0]}")
+    model = gpt_model.build(settings, found.build(Basics), scales_embedding=is_gemma)
+    refuse_other_math(settings, "model_config", model)
+    return model
 
 
 def read_padding(settings: Settings) -> Padding:
@@ -93,7 +128,7 @@ def read_padding(settings: Settings) -> Padding:
 
 def generation_defaults(settings: Settings) -> dict[str, Any]:
     """Those of the Transformers model that the run started from. The dump lists every field."""
-    saved = settings.peek(("generation_config.config_dict", "generation_config"))
+    saved = settings.peek(settings.first_held("generation_config.config_dict", "generation_config"))
     return {
         str(key): value
         for key, value in (saved.items() if isinstance(saved, dict) else ())
@@ -110,10 +145,29 @@ def _is_json(value: object) -> bool:
     return isinstance(value, str | int | float)
 
 
-def _llama3(settings: Settings, classes: list[str]) -> Llama3Rope | None:
+def _rope(
+    settings: Settings, classes: list[str], is_yarn: bool, other_yarn: Callable[[Rope], Rope] | None
+) -> Rope:
+    plain = rope.read_plain(settings, settings.number("rotary_base"))
+    factor_key = "yarn_rotary_scaling_factor"
+    if not is_yarn:
+        why = "Without position_embedding_type yarn, only some releases scale cos and sin by it."
+        settings.require_off(factor_key, 1, why=why)
+        return rope.stretched(settings, plain, _llama3(settings, classes))
+    if other_yarn and not settings.peek(factor_key):
+        return other_yarn(plain)
+    factor, mscales = settings.number(factor_key), ("yarn_mscale", "yarn_mscale_all_dim")
+    amplitude = rope.yarn_gain(factor)
+    if all(settings.peek(key) is not None for key in mscales):
+        above, below = (rope.read_gain(settings, factor, key, None) for key in mscales)
+        amplitude = above / below
+    return rope.with_yarn(settings, plain, factor, amplitude)
+
+
+def _llama3(settings: Settings, classes: list[str]) -> Llama3Scaling | None:
     if settings.flag("rope_scaling"):
-        return gpt_settings.llama3_rope(settings, settings.number("rope_scaling_factor", 8))
+        return rope.read_llama3(settings, settings.number("rope_scaling_factor", 8))
     implied = any(re.match("Llama3[12]", name) for name in classes)
     if settings.peek("scale_factor") or (implied and settings.peek("rope_scaling") is None):
-        return gpt_settings.llama3_rope(settings, settings.number("scale_factor"))
+        return rope.read_llama3(settings, settings.number("scale_factor"))
     return None

@@ -15,11 +15,13 @@ from unshard.errors import Refusal, some
 from unshard.sources.save_names import RANK_FOLDER
 from unshard.sources.settings import section
 
-_TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state_machine_state")
+_TRAINING_STATE = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state_machine_state")
+_PREDICTION_LAYER = re.compile(r"((model|module)\.)*mtp\.")
+MULTI_TOKEN_PREDICTION = "multi-token prediction, which the logits do not depend on"
 
 
 @dataclass
-class Share:
+class RankTensors:
     """The tensors that one rank holds of one pipeline stage."""
 
     tensor_rank: int = 0
@@ -34,6 +36,8 @@ class Share:
             self.skipped[key] = "FP8 bookkeeping"
         elif _TRAINING_STATE.match(key):
             self.skipped[key] = "training state"
+        elif _PREDICTION_LAYER.match(key):
+            self.skipped[key] = MULTI_TOKEN_PREDICTION
         return key not in self.skipped
 
 
@@ -66,16 +70,16 @@ class Distributed:
             common = torch_zip.load((folder / "common.pt").blob())
         self.common = section(common, f"The common state in {folder}")
 
-    def shares(self) -> list[Share]:
-        share = Share()
+    def ranks(self) -> list[RankTensors]:
+        held = RankTensors()
         if self._index:
-            for key in filter(share.wants, self._index.tensor_keys()):
-                share.tensors[key] = self._index.tensor(key)
+            for key in filter(held.wants, self._index.tensor_keys()):
+                held.tensors[key] = self._index.tensor(key)
         else:
-            for key in filter(share.wants, self.folder.names()):
+            for key in filter(held.wants, self.folder.names()):
                 if (self.folder / key).is_dir() and not key.startswith("."):
-                    share.tensors[key] = zarr.open_array(self.folder / key, key)
-        return [share]
+                    held.tensors[key] = zarr.open_array(self.folder / key, key)
+        return [held]
 
 
 class RankFiles:
@@ -97,19 +101,19 @@ class RankFiles:
                     f"The ranks in {folder} are from different steps: {some(sorted(steps))}."
                 )
 
-    def shares(self, sizes: Parallelism) -> list[Share]:
+    def ranks(self, sizes: Parallelism) -> list[RankTensors]:
         ranks = {name: _coordinates(name, sizes) for name in self._saved}
         self._require_all(set(ranks.values()), sizes)
-        shares = []
+        found = []
         for name, (tensor_rank, stage, expert_rank) in ranks.items():
             for virtual, state in enumerate(_state_dicts(self._saved[name])):
                 # Virtual stages go round the pipeline ranks.
-                share = Share(tensor_rank, virtual * sizes.pipeline + stage, expert_rank)
+                held = RankTensors(tensor_rank, virtual * sizes.pipeline + stage, expert_rank)
                 for key, value in section(state, f"The model in {self._files[name]}").items():
-                    if isinstance(value, torch_zip.SavedTensor) and share.wants(key):
-                        share.tensors[key] = value.open(f"{name}/{key}" if name else key)
-                shares.append(share)
-        return shares
+                    if isinstance(value, torch_zip.SavedTensor) and held.wants(key):
+                        held.tensors[key] = value.open(f"{name}/{key}" if name else key)
+                found.append(held)
+        return found
 
     def _require_all(self, found: set[tuple[int, int, int]], sizes: Parallelism) -> None:
         counts = (sizes.tensor, sizes.pipeline, sizes.expert)

@@ -5,7 +5,7 @@ from unshard.errors import Causes
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.save_names import is_save, step_number
 from unshard.sources.settings import Findings, Settings, Supplied
-from unshard.sources.t5x import arrays, network, spec, tensors
+from unshard.sources.t5x import arrays, network, t5_model, tensors
 from unshard.sources.t5x.gin import Gin
 
 GIN = "config.gin"
@@ -40,18 +40,18 @@ def load(source: Place, supplied: Supplied) -> Checkpoint:
     settings = _read_settings(folders, supplied)
     found = Findings(settings)
     gated = any(".wi_0." in path for path in stored)
-    linear_first = spec.read_activation(settings, found, gated)
+    linear_first = t5_model.read_activation(settings, found, gated)
     tokenizer = _tokenizer(settings, folders)
     with settings.causes.gather():
         inventory = tensors.name_tensors(stored, settings, linear_first)
-        t5 = spec.build(settings, found, inventory)
+        model = t5_model.build(settings, found, inventory, tensors.has_shared_table(stored))
     settings.finish()
 
     named_step = step_number(step_folder.name if file.name == _FILE else file.name)
     return Checkpoint(
         format=f"T5X ({'Orbax' if is_orbax else 'msgpack'})",
         step=saved_step if named_step is None else named_step,
-        spec=t5,
+        model=model,
         inventory=inventory,
         tokenizer=tokenizer,
         padding=None,
@@ -71,7 +71,7 @@ def _read_settings(folders: list[Place], supplied: Supplied) -> Settings:
     settings = Settings(values, GIN, "T5X", supplied)
     settings.causes += causes
     if gin and gin.missing_includes:
-        settings.notes.append(
+        settings.note(
             f"{GIN} includes files that are not in the run folder. What it does not set itself "
             "was treated as if there were no gin file."
         )

@@ -41,11 +41,10 @@ _HARMLESS = re.compile(
     r"|^use_bias$|^precision$|^float32_logits$|^sow_|^spmd_annotations$|^scanned$|^scan_layers$"
     r"|^split_head_kernel$|^reshape_kernel$|^qkv_features$"
 )
-_NORM_ROLES = {"Encoder": "encoder.final_norm", "Decoder": "decoder.final_norm"}
 
 
 def read(gin: Gin, root: Reference, causes: Causes) -> dict[str, Any]:
-    values: dict[str, Any] = {"unit_norms": []}
+    values: dict[str, Any] = {"norms_without_weight": []}
     visits = 0
 
     def visit(component: Reference, parent: str) -> None:
@@ -69,7 +68,7 @@ def read(gin: Gin, root: Reference, causes: Causes) -> dict[str, Any]:
         if component.name == "Decoder":
             values["logits_via_embedding"] = gin.value(component, "output_logits_factory") is None
         if component.name == "T5LayerNorm" and gin.value(component, "use_scale") is False:
-            values["unit_norms"].append(_NORM_ROLES.get(parent, parent))
+            values["norms_without_weight"].append(parent)
 
         for key in gin.keys(component):
             if key in settings or _HARMLESS.search(key):
