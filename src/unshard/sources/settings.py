@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -58,6 +59,21 @@ class Settings:
         other.values, other.file, other._asked, other._trail = values, file, set(), []
         return other
 
+    @contextmanager
+    def replaced(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """For keys that the layers in use ignore, or give a meaning of their own."""
+        stored, self.values = self.values, {**self.values, **values}
+        try:
+            yield
+        finally:
+            self.values = stored
+
+    def as_stored(self) -> "Settings":
+        """The same, for a key that --set may raise in one of its meanings and not in another."""
+        other = copy(self)
+        other.supplied = Supplied()
+        return other
+
     def get(self, keys: Keys, default: Any = None, *, assumed: bool = False) -> Any:
         value, origin = self._find(keys)
         if value is None:
@@ -104,8 +120,13 @@ class Settings:
         """The first of `keys` that is held, unless `--set name` raises it."""
         key, stated = self.first_held(*keys), self.supplied.stated.get(name)
         held = self._resolve(self.values, [key], 0)
-        if not (type(stated) is int and isinstance(held, int | float) and held <= stated < 1 << 31):
+        if not (type(stated) is int and isinstance(held, int | float)):
             return self.integer(key)
+        if not held <= stated < 1 << 31:
+            self.refuse(
+                f"--set {name}={stated} contradicts {self.file}, where {key} is {show(held)}. It "
+                "may only be raised, to a usual size."
+            )
         self._used_statements.add(name)
         self.cite(f"--set {name} = {stated}")
         return stated
@@ -178,6 +199,7 @@ class Settings:
         self._asked.update(keys)
         held = [(key, self._resolve(self.values, key.split("."), 0)) for key in keys]
         held = [(key, value) for key, value in held if value is not None]
+        held.sort(key=lambda pair: is_placeholder(pair[1]))
         key, value = next(iter(held), (keys[0], None))
         open_ended = is_placeholder(value)
         for other, differing in held[1:] if strict else ():
@@ -231,7 +253,7 @@ class Settings:
 
 
 class Findings(dict[str, Any]):
-    """The fields of a node. Storing one records the settings that were read to get it."""
+    """The fields of a node, as they are found. Storing one notes the settings just read."""
 
     def __init__(self, settings: Settings, keep_origin: bool = False) -> None:
         """With `keep_origin`, the settings that were just read count for the first field."""

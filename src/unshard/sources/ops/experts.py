@@ -56,6 +56,8 @@ class Experts(MegatronOp):
         found["count"] = count = settings.within_limit(COUNT_KEYS[0], settings.count(COUNT_KEYS))
         width_key = settings.first_held("moe_ffn_hidden_size", "ffn_hidden_size")
         found["expert"] = Mlp.read(settings, basics, layer, width_key)
+        settings.get("moe_layer_freq", 1)
+        found.origins["layers"] = settings.take_origin()  # for a config that names the dense ones
         found["router"] = _read_router(settings, count)
         if settings.peek(shared_key := "moe_shared_expert_intermediate_size"):
             shared = Mlp.read(settings, basics, layer, shared_key)
