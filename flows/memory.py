@@ -19,6 +19,8 @@ from unshard.privacy import without_credentials
 
 @dataclass(frozen=True)
 class Entry:
+    """What is remembered of one step."""
+
     stamp: str = ""
     inputs: list[list[str]] | None = None  # host and path of each; 0.1.0 did not note them
     fingerprint: str | None = None  # of its version
@@ -54,6 +56,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Survey:
+    """What a look at one step found, before anything is converted."""
+
     inputs: list[list[str]]
     planned: Planned | None  # unless it is refused
 

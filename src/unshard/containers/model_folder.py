@@ -1,29 +1,39 @@
 """The tensors of a Transformers folder: safetensors or pytorch_model.bin, whole or in shards."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from unshard.containers import dtypes, torch_zip
 from unshard.containers.blob import Blob
-from unshard.containers.place import Place
+from unshard.containers.place import Place, stays_inside
 from unshard.containers.storage import Storage
 from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal, damage, parsing
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in Transformers' order of preference
+_INDEX = ".index.json"
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS_NAMES.items()} | {"F64": "float64"}
 _DTYPES |= {"I64": "int64", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
 
 
-def open_weights(folder: Place) -> dict[str, Tensor]:
-    for name, read in zip(WEIGHT_FILES, (open_safetensors, _open_bin), strict=True):
-        index = folder / f"{name}.index.json"
-        if (folder / name).is_file():
-            return read((folder / name).blob())
-        if index.is_file():
-            with parsing(index):
-                files = sorted(set(json.loads(index.blob().read())["weight_map"].values()))
-                return {k: t for file in files for k, t in read((folder / file).blob()).items()}
-    raise Refusal(f"{folder} holds neither {' nor '.join(WEIGHT_FILES)}, nor an index of shards.")
+def open_weights(folder: Place, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those that from_pretrained would load, given the folder's config.json."""
+    if (folder / "adapter_config.json").exists():
+        raise Refusal(f"{folder} holds an adapter, which Transformers would apply to its weights.")
+    names = [name + end for name in WEIGHT_FILES for end in ("", _INDEX)]
+    if (chosen := config.get("transformers_weights")) is not None:
+        if not (isinstance(chosen, str) and stays_inside(chosen)):
+            raise Refusal("transformers_weights in config.json names no file of the folder.")
+        names = [chosen]
+    if not (file := next((folder / name for name in names if (folder / name).is_file()), None)):
+        raise Refusal(f"{folder} holds no weights: it has no {' and no '.join(names)}.")
+    read = open_safetensors if ".safetensors" in file.name else _open_bin
+    if not file.name.endswith(_INDEX):
+        return read(file.blob())
+    with parsing(file):
+        shards = sorted(set(json.loads(file.blob().read())["weight_map"].values()))
+        return {k: t for shard in shards for k, t in read((folder / shard).blob()).items()}
 
 
 def open_safetensors(blob: Blob) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True, repr=False)
 class Place:
+    """A path in a store: on a disk, in an archive, in a bucket or on the web."""
+
     store: Store
     path: str
     inputs: Inputs

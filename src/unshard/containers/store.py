@@ -15,6 +15,8 @@ _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 class Found(NamedTuple):
+    """A file that exists in a store."""
+
     blob: Blob
     stamp: str = ""  # changes when the file is written
     modified: float = 0  # in seconds since 1970, where the store tells

@@ -40,6 +40,8 @@ class Step(NamedTuple):
 
 @dataclass
 class Anatomy:
+    """Which of the candidate's modules does the work of each part of the source."""
+
     tables: dict[str, list[Any]] = field(default_factory=dict)  # of tokens, of positions
     blocks: dict[Owner, list[nn.Module]] = field(default_factory=dict)  # as they run
     final_norms: dict[str, nn.Module] = field(default_factory=dict)

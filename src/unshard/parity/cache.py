@@ -9,12 +9,12 @@ import torch
 
 from unshard.parity.branch import Branch, Context
 from unshard.parity.comparison import Comparison
+from unshard.parity.defaults import GENERATION
 from unshard.parity.hooks import first_of, replacing_input
 from unshard.parity.torch_state import in_float64
 from unshard.sources.roles import Owner
 
 PROBE = "generation with a cache"
-GENERATION = "generation"
 
 
 def check(comparison: Comparison, tokens: int, steps: int, every_block: bool) -> None:

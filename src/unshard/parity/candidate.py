@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 
 
 class Candidate:
+    """The model under test. The `Reference` is what it has to match."""
+
     def __init__(
         self, config: dict[str, Any], stored: Mapping[str, Tensor], device: torch.device
     ) -> None:
+        self.written_config = config
         self.stored = stored
         self.device = device
         self.encoder_only = str(config.get("architectures")).endswith("EncoderModel']")

@@ -23,6 +23,7 @@ class Comparison:
     tolerance: float
     # By block and probe. A probe that is repeated more precisely replaces its earlier result.
     checks: dict[tuple[str, str], Check] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # differences that are no faults
     _random: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property

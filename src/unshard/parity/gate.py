@@ -15,6 +15,8 @@ from unshard.parity import (
     anatomy,
     blockwise,
     cache,
+    chat,
+    defaults,
     streaming,
     structure,
     tables,
@@ -97,15 +99,20 @@ def judge(
 
         is_small = sum(math.prod(t.shape) for t in folder.tensors.values()) <= SMALL_MODEL
         loss = _compare_numbers(comparison, is_small, recording, progress)
-        text.check_special_ids(comparison, source.text, folder.generation_config)
+        defaults.check(comparison, source.text, folder.generation_config)
         tokenizer = folder.tokenizer and text.check_tokenizer(
             comparison, source.text, folder.tokenizer
         )
+        if tokenizer:
+            chat.check(comparison, source.text.chat_templates, tokenizer)
         if tokenizer and is_small and model.head and not comparison.has_faults:
             generations = generate_on_both_sides(comparison, source.text, tokenizer)
             verdict = replace(verdict, generations=generations)
-        checks = _not_finite(comparison) + _in_order(comparison)
-        return replace(verdict, checks=checks, rounding_loss=loss)
+        checks, notes = (
+            _not_finite(comparison) + _in_order(comparison),
+            verdict.notes + comparison.notes,
+        )
+        return replace(verdict, checks=checks, rounding_loss=loss, notes=notes)
 
 
 def _compare_numbers(

@@ -1,7 +1,6 @@
-"""What lies between text and the model: the tokenizer, and where generation starts and stops."""
+"""The tokenizer, as users will load it: from text to ids, and back."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +10,7 @@ import transformers
 
 from unshard.parity.comparison import Comparison
 
-TOKENIZER, SPECIAL_IDS = "the tokenizer", "the special token ids"
+TOKENIZER = "the tokenizer"
 
 
 @dataclass(frozen=True)
@@ -26,36 +25,9 @@ class SourceText:
     before: list[int] = field(default_factory=list)  # what is put around a text's ids
     after: list[int] = field(default_factory=list)
     tokens: list[str] = field(default_factory=list)
-
-
-def check_special_ids(
-    comparison: Comparison, source: SourceText, generation_config: dict[str, Any] | None
-) -> None:
-    if not comparison.reference.model.head:
-        return
-    try:
-        transformers.GenerationConfig(**deepcopy(generation_config or {}))
-    except (ValueError, TypeError) as error:
-        comparison.state(SPECIAL_IDS, "generation_config.json", f"it does not load ({error})"[:300])
-    config = comparison.candidate.config.to_dict()
-    # generate() reads generation_config.json, and config.json only where that file is missing.
-    decisive = config if generation_config is None else generation_config
-    for values, file in [(config, "config.json"), (generation_config, "generation_config.json")]:
-        if values is not None:
-            faults = _id_faults(values, source, values is decisive)
-            comparison.state(
-                SPECIAL_IDS, f"eos and the decoder's start in {file}", next(faults, "")
-            )
-
-
-def _id_faults(values: dict[str, Any], source: SourceText, is_decisive: bool) -> Iterator[str]:
-    eos, start = values.get("eos_token_id"), values.get("decoder_start_token_id")
-    stops = eos if isinstance(eos, list) else [] if eos is None else [eos]
-    lacks_eos = is_decisive and source.eos not in stops
-    if source.eos is not None and (lacks_eos or any(stop not in source.stop_ids for stop in stops)):
-        yield f"eos_token_id is {eos}, where the source stops on {source.stop_ids}"
-    if source.decoder_start not in (None, start) and (is_decisive or start is not None):
-        yield f"decoder_start_token_id is {start}, and the source's is {source.decoder_start}"
+    decodings: list[tuple[list[int], str]] = field(default_factory=list)
+    chat_templates: dict[str, Any] = field(default_factory=dict)  # by name
+    generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json
 
 
 def check_tokenizer(comparison: Comparison, source: SourceText, folder: Path) -> Any:
@@ -76,10 +48,12 @@ def check_tokenizer(comparison: Comparison, source: SourceText, folder: Path) ->
     probes = {
         "every token's id": _misplaced(tokenizer, source),
         f"{len(source.samples)} awkward texts": _misread(tokenizer, source),
+        "their ids, decoded": _misdecoded(tokenizer, source),
         "its special tokens": _wrong_specials(tokenizer, source),
     }
     if plain is not None:
         probes["the same texts, by tokenizer.json alone"] = _misread(plain, source)
+        probes["the same ids, by tokenizer.json alone"] = _misdecoded(plain, source)
     faults = {probe: next(found, "") for probe, found in probes.items()}
     for probe, fault in faults.items():
         comparison.state(TOKENIZER, probe, fault)
@@ -101,6 +75,14 @@ def _misread(tokenizer: Any, source: SourceText) -> Iterator[str]:
     for text, theirs in source.samples:
         if (mine := tokenizer(text, add_special_tokens=False).input_ids) != theirs:
             yield f"{text!r} gives {mine}, where the source gives {theirs}"
+
+
+def _misdecoded(tokenizer: Any, source: SourceText) -> Iterator[str]:
+    """Classes differ in whether they keep a space at the start, which no reader would notice."""
+    for ids, theirs in source.decodings:
+        mine = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if mine.strip() != theirs.strip():
+            yield f"{ids} gives {mine!r}, where the source gives {theirs!r}"
 
 
 def _wrong_specials(tokenizer: Any, source: SourceText) -> Iterator[str]:

@@ -19,19 +19,21 @@ PLOT_WIDTH, PLOT_HEIGHT = 800, 240
 
 
 @dataclass(frozen=True)
-class Facts:
+class Subject:
+    """The conversion that a report is about."""
+
     description: Description
     origins: dict[str, dict[str, Any]]
     mapping: Iterable[dict[str, Any]]
 
     @staticmethod
-    def of(planned: Planned) -> "Facts":
-        return Facts(planned.description, planned.origins, planned.target_manifest())
+    def of(planned: Planned) -> "Subject":
+        return Subject(planned.description, planned.origins, planned.target_manifest())
 
 
-def write_report(file: Path, facts: Facts, verdict: Verdict) -> None:
+def write_report(file: Path, subject: Subject, verdict: Verdict) -> None:
     parts = _render(
-        "report.html.jinja", facts.description, verdict, facts=facts, plot=_plot(verdict)
+        "report.html.jinja", subject.description, verdict, subject=subject, plot=_plot(verdict)
     )
     with file.open("wb") as page:
         page.writelines(parts)
@@ -46,10 +48,10 @@ def card(about: Description, verdict: Verdict) -> bytes:
     return b"".join(_render("README.md.jinja", about, verdict))
 
 
-def attach_verdict(folder: Path, facts: Facts, verdict: Verdict) -> None:
+def attach_verdict(folder: Path, subject: Subject, verdict: Verdict) -> None:
     record.write_json(folder / record.VERDICT, verdict.to_json())
-    write_report(folder / record.REPORT, facts, verdict)
-    (folder / record.CARD).write_bytes(card(facts.description, verdict))
+    write_report(folder / record.REPORT, subject, verdict)
+    (folder / record.CARD).write_bytes(card(subject.description, verdict))
 
 
 def _render(template: str, about: Description, verdict: Verdict, **more: Any) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from unshard.containers import model_folder
 from unshard.containers.documents import read_typed_json
@@ -20,9 +21,13 @@ from unshard.parity.verdict import Verdict
 from unshard.pipeline import pages, progress, rounding
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
+from unshard.pipeline.target import Target
 from unshard.privacy import telemetry_off
 from unshard.tokenizer import carried, transformers_folder
 from unshard.weights import writer
+
+if TYPE_CHECKING:
+    from unshard.parity.text import SourceText
 
 
 @contextmanager
@@ -75,61 +80,78 @@ def satisfies(verdict: Verdict, options: Options) -> bool:
 def judge(planned: Planned, folder: Place) -> Verdict:
     if planned.options.no_parity:
         return Verdict()
-    target, ids = planned.target, planned.target.special_ids
+    target = planned.target
     with progress.step("parity"), tempfile.TemporaryDirectory() as scratch:
         with importing_meanwhile(planned.options):
             writer.unpack_source(target.plan.shards)
         from unshard.parity import gate
-        from unshard.parity.text import SourceText
 
-        facts = SourceText(eos=ids.eos, stop_ids=ids.stops, decoder_start=ids.decoder_start)
-        tokenizer_folder = None
-        if tokenizer := target.tokenizer:
-            facts = replace(facts, vocabulary_size=tokenizer.vocabulary.size)
-        if tokenizer and target.exports_tokenizer and has_tokenizer(folder):
-            before, after = tokenizer.surrounding()
-            tokens = tokenizer.vocabulary.tokens()
-            facts = replace(
-                facts, samples=tokenizer.samples, before=before, after=after, tokens=tokens
-            )
-            tokenizer_folder = _tokenizer_on_disk(folder, Path(scratch))
+        checks_tokenizer = target.exports_tokenizer and has_tokenizer(folder)
         recorded, digest = recording(planned.options)
-        generation = folder / "generation_config.json"
-        tensors = model_folder.open_weights(folder)
+        config, generation = (
+            read_typed_json(folder / "config.json"),
+            folder / "generation_config.json",
+        )
+        tensors = model_folder.open_weights(folder, config)
         verdict = gate.judge(
             gate.Source(
                 planned.checkpoint.model,
                 planned.checkpoint.inventory.parameters,
                 target.config["vocab_size"],
-                facts,
+                _source_text(target, checks_tokenizer),
                 recorded,
             ),
             gate.Folder(
-                read_typed_json(folder / "config.json"),
+                config,
                 read_typed_json(generation) if generation.exists() else None,
                 tensors,
                 rounding.by_role(target.plan, tensors),
-                tokenizer_folder,
+                _tokenizer_on_disk(folder, Path(scratch)) if checks_tokenizer else None,
             ),
             planned.options.tolerance,
             planned.options.device,
             partial(progress.advance, "parity"),
         )
         writer.verify_source(target.plan.shards)
-    unchecked = [] if tokenizer_folder else ["No tokenizer was checked."]
+    unchecked = [] if checks_tokenizer else ["No tokenizer was checked."]
     return replace(verdict, expected_digest=digest, notes=verdict.notes + unchecked)
+
+
+def _source_text(target: Target, with_samples: bool) -> "SourceText":
+    from unshard.parity.text import SourceText
+
+    ids, tokenizer = target.special_ids, target.tokenizer
+    text = SourceText(
+        vocabulary_size=tokenizer.vocabulary.size if tokenizer else None,
+        eos=ids.eos,
+        stop_ids=ids.stops,
+        decoder_start=ids.decoder_start,
+        generation=target.generation_config or {},
+    )
+    if not (tokenizer and with_samples):
+        return text
+    before, after = tokenizer.surrounding()
+    return replace(
+        text,
+        samples=tokenizer.samples,
+        before=before,
+        after=after,
+        tokens=tokenizer.vocabulary.tokens(),
+        decodings=tokenizer.decodings(),
+        chat_templates=tokenizer.chat_templates,
+    )
 
 
 def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
     if verdict.passed:
         return
-    facts = pages.Facts.of(planned)
+    conversion = pages.Subject.of(planned)
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
         stem, numbers = report.stem, count(2)
         while report.exists() and not pages.is_report(report):
             report = report.with_stem(f"{stem}-{next(numbers)}")
-        pages.write_report(report, facts, verdict)
+        pages.write_report(report, conversion, verdict)
     except OSError as error:  # the verdict matters more than its page
         message = f"{verdict.first_difference()} No report could be written: {error}"
         raise ParityFailure(message, verdict=verdict) from None
@@ -140,4 +162,8 @@ def _tokenizer_on_disk(folder: Place, scratch: Path) -> Path:
     """A copy, since the folder may be remote or have a name that tokenizers cannot open."""
     for name, data in folder.read_present(transformers_folder.FILES).items():
         (scratch / name).write_bytes(data)
+    more = folder / carried.MORE_TEMPLATES
+    for name, data in more.read_present(more.names()).items():
+        (scratch / more.name).mkdir(exist_ok=True)
+        (scratch / more.name / name).write_bytes(data)
     return scratch

@@ -55,7 +55,7 @@ def prove(built: Built, judge: Callable[[Planned, Place], Verdict] = proof.judge
     else:
         verdict = judge(planned, open_place(folder))
     proof.require_pass(planned, verdict, destination.failed_report)
-    pages.attach_verdict(folder, pages.Facts.of(planned), verdict)
+    pages.attach_verdict(folder, pages.Subject.of(planned), verdict)
     return Proven(**vars(built), verdict=verdict)
 
 

@@ -19,6 +19,8 @@ from unshard.weights.plan import Plan, make_plan
 
 @dataclass(frozen=True)
 class Target:
+    """The Transformers folder that is planned."""
+
     config: dict[str, Any]
     origins: dict[str, str]
     generation_config: dict[str, Any] | None

@@ -22,6 +22,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Standing:
+    """Where a save stands among those of its run."""
+
     run: Run
     save: str
     position: Position

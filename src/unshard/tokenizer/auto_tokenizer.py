@@ -23,6 +23,8 @@ _ANSWER = "answer"
 
 
 class Answer(TypedDict):
+    """The tokenizer as AutoTokenizer loads it."""
+
     tokenizer: str  # as tokenizer.json
     named_tokens: dict[str, str]  # such as eos_token
     extra_tokens: list[str]

@@ -12,7 +12,7 @@ GENERATION = "generation_config.json"
 TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
 # These would send Transformers to other files or to code, or tell of the machine that saved them.
-_ELSEWHERE = re.compile(
+_NAMES_OTHER_FILES = re.compile(
     r"\w*_(files?|path|dir)|auto_map|processor_class|(use_auth_)?token|is_local|local_files_only"
 )
 # These are restated from the finished tokenizer.
@@ -44,7 +44,7 @@ def optional_json(file: Place) -> dict[str, Any]:
 
 
 def inert(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if not _ELSEWHERE.fullmatch(key)}
+    return {key: value for key, value in config.items() if not _NAMES_OTHER_FILES.fullmatch(key)}
 
 
 def _templates(folder: Place, config: dict[str, Any]) -> dict[str, Any]:

@@ -61,6 +61,12 @@ class SourceTokenizer:
         texts += [f"one {token} two{token}three" for token in appended[:8] + appended[8:][-8:]]
         return [(text, self.vocabulary.encode(text)) for text in texts]
 
+    def decodings(self) -> list[tuple[list[int], str]]:
+        """Ids, with their text. What stands for an unknown token is left to each class."""
+        unknown, tokenizer = self.vocabulary.role_id("unk"), self.vocabulary.build()
+        plain = (ids for _, ids in self.samples[: len(AWKWARD_TEXTS)] if unknown not in ids)
+        return [(ids, tokenizer.decode(ids, skip_special_tokens=False)) for ids in plain]
+
     def surrounding(self) -> tuple[list[int], list[int]]:
         """The ids that a plain `tokenizer(text)` puts before and after the text's own."""
         vocabulary = self.vocabulary

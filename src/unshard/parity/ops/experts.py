@@ -47,14 +47,17 @@ class ExpertsBranch(Branch[Experts], op=Experts):
         if preferred is not None:
             margin = NEAR_TIE * scores.abs().amax(-1, keepdim=True).clamp(min=1)
             scores = scores.scatter_add(-1, preferred, margin.expand_as(preferred))
-        if groups := router.groups:
-            ranked = scores.softmax(-1) if router.scoring == "softmax" else scores
-            worth = ranked.unflatten(-1, (groups.count, -1)).topk(groups.scored_by).values.sum(-1)
-            kept = torch.zeros_like(worth, dtype=torch.bool)
-            kept = kept.scatter(-1, worth.topk(groups.kept).indices, True)
-            is_open = kept.repeat_interleave(self.op.count // groups.count, -1)
-            scores = scores.masked_fill(~is_open, -torch.inf)
-        return scores.topk(router.top_k).indices
+        if not (groups := router.groups):
+            return scores.topk(router.top_k).indices
+        ranked = scores.softmax(-1) if router.scoring == "softmax" else scores
+        worth = ranked.unflatten(-1, (groups.count, -1)).topk(groups.scored_by).values.sum(-1)
+        last_kept, first_dropped = worth.topk(groups.kept + 1).values[..., -2:].split(1, -1)
+        is_open = (worth >= last_kept).repeat_interleave(self.op.count // groups.count, -1)
+        chosen = scores.masked_fill(~is_open, -torch.inf).topk(router.top_k).indices
+        if preferred is None:
+            return chosen
+        is_tie = last_kept - first_dropped <= NEAR_TIE * last_kept.abs()
+        return torch.where(is_tie, preferred, chosen)
 
     def _shares(self, logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """[..., experts], with zeros for those that were not chosen."""
