@@ -103,10 +103,10 @@ def _fold(
     blocks = defaultdict(list)
     for owner, block in model.blocks():
         for fold in (norms.as_the_class_stores, *family.folds) if owner in wanted else ():
-            if (folded := fold(block, wanted[owner])) and folded.block != block:
+            if folded := fold(block, wanted[owner]):
+                used |= {fold} if folded.block != block else set()
                 block = folded.block
                 edits[owner].append(folded.edit)
-                used.add(fold)
         blocks[owner.stack].append(block)
     stacks = {name: replace(s, blocks=tuple(blocks[name])) for name, s in model.stacks.items()}
     return norms.fold_final(replace(model, stacks=stacks), computed, edits), len(used)

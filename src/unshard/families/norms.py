@@ -41,7 +41,7 @@ def fold_final(model: Model, computed: Model, edits: dict[Owner, list[Edit]]) ->
 
 def output_epsilon(block: Block, wanted: Block) -> Folded | None:
     """A norm with epsilon e gives the same for x as one with e c² gives for c x."""
-    if not (block.norm_after and wanted.norm_after):
+    if not (block.norm_after and wanted.norm_after) or block.norm_after == wanted.norm_after:
         return None
     factor = (wanted.norm_after.epsilon / block.norm_after.epsilon) ** 0.5
     norm = replace(block.norm_after, epsilon=wanted.norm_after.epsilon)

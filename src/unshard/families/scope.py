@@ -14,6 +14,7 @@ class Weight(NamedTuple):
     role: Role
     target: str  # weights with the same target are joined
     shape: Shape
+    may_be_cast: bool = True  # by --dtype
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Scope:
         if norm and norm.has_weight:
             yield from self.linear(part, name, (size,), norm.has_bias)
 
-    def tensor(self, part: Part, name: str, shape: Shape) -> Weight:
-        return Weight(Role(self.owner, part), self._path(part, name), shape)
+    def precise(self, part: Part, name: str, shape: Shape) -> Weight:
+        """A small tensor that Transformers keeps in float32, whatever the model's dtype."""
+        return Weight(Role(self.owner, part), self._path(part, name), shape, may_be_cast=False)
 
     def of_expert(self, expert: int | str, part: Part, name: str) -> "Scope":
         path = self._path(part, name).format(expert=expert)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
+from unshard.containers.tensor import Shape
 from unshard.discovery import import_all
 from unshard.families.choice import Fit
 from unshard.families.family import Names
@@ -17,6 +18,7 @@ from unshard.sources.roles import (
     NORM_BEFORE,
     POSITIONS,
     Owner,
+    Role,
 )
 from unshard.weights.rules import Expression, FirstRows, Joined, Rule, Take, Transposed, Zeros
 
@@ -26,23 +28,24 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
     import_all("unshard.families.ops")
     names = fit.family.names
     in_source = {weight.role for weight in _weights(fit.source, names, stored_rows)}
-    parts: dict[str, list[Expression]] = defaultdict(list)
-    matrices = set()
-    for role, target, shape in _weights(fit.computed, names, stored_rows):
-        expression: Expression = Take(role, shape) if role in in_source else Zeros(shape)
+    by_target: dict[str, list[Weight]] = defaultdict(list)
+    for weight in _weights(fit.computed, names, stored_rows):
+        by_target[weight.target].append(weight)
+
+    def expression(role: Role, shape: Shape) -> Expression:
+        found: Expression = Take(role, shape) if role in in_source else Zeros(shape)
         for edit in fit.edits.get(role.owner._replace(expert=None), ()):
-            expression = edit(role, expression)
-        if role in (EMBEDDING, HEAD) and kept_rows != stored_rows:
-            expression = FirstRows(expression, kept_rows)
-        parts[target].append(expression)
-        if role.owner.block and len(shape) == 2:
-            matrices.add(target)
+            found = edit(role, found)
+        is_padded = role in (EMBEDDING, HEAD) and kept_rows != stored_rows
+        return FirstRows(found, kept_rows) if is_padded else found
 
     rules = []
-    for target, own in parts.items():
-        whole = own[0] if len(own) == 1 else Joined(tuple(own))
-        is_transposed = names.transposed and target in matrices
-        rules.append(Rule(target, Transposed(whole) if is_transposed else whole))
+    for target, own in by_target.items():
+        parts, first = tuple(expression(weight.role, weight.shape) for weight in own), own[0]
+        whole = parts[0] if len(parts) == 1 else Joined(parts)
+        if names.transposed and first.role.owner.block and len(first.shape) == 2:
+            whole = Transposed(whole)
+        rules.append(Rule(target, whole, first.may_be_cast))
     return sorted(rules, key=lambda rule: names.zeros_last and not rule.expression.roles)
 
 

@@ -54,7 +54,9 @@ def is_same_in_format_1(
 def _contradict(files: Mapping[str, bytes], target: Target) -> bool:
     """Later releases carry more over, so only what both have is compared."""
     config = json.loads(files.get("config.json", "{}"))
-    if any(value not in (None, target.config.get(key, value)) for key, value in config.items()):
+    # Where two classes compute the same, format 1 did not go by the one that the run names.
+    math = {k: value for k, value in config.items() if k not in ("architectures", "model_type")}
+    if any(value not in (None, target.config.get(key, value)) for key, value in math.items()):
         return True
     if not (target.tokenizer and "tokenizer.json" in files):
         return False

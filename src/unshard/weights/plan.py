@@ -118,7 +118,8 @@ def make_plan(
     for rule in rules:
         if all(role in parameters for role in rule.expression.roles):
             with misfits.gather():
-                outputs.append(Output.of(rule, rule.expression.bands(parameters), dtype))
+                cast_to = dtype if rule.may_be_cast or dtype == "float32" else None
+                outputs.append(Output.of(rule, rule.expression.bands(parameters), cast_to))
     causes += list(dict.fromkeys(misfits))[:6]
     causes.refuse_if_any()
 

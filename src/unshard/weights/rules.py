@@ -43,6 +43,7 @@ class Expression(ABC):
 class Rule(NamedTuple):
     target: str
     expression: Expression
+    may_be_cast: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from unshard.families.scope import Scope, Weight, weights
 from unshard.sources.model import Block
 from unshard.sources.ops.experts import CHOICE_BIAS, ROUTER, SHARED, SHARED_GATE, Experts
 from unshard.sources.roles import OUTPUT, Part, Role
-from unshard.weights.rules import Expression, Scaled
+from unshard.weights.rules import Expression, RaisedToZero, Scaled
 
 # For a family that names these modules otherwise.
 ROUTED_EXPERT, SHARED_EXPERT = Part("routed_expert"), Part("shared_expert")
@@ -19,7 +19,7 @@ ROUTED_EXPERT, SHARED_EXPERT = Part("routed_expert"), Part("shared_expert")
 def _(op: Experts, scope: Scope) -> Iterator[Weight]:
     yield from scope.linear(ROUTER, "gate", (op.count, scope.hidden))
     if op.router.has_choice_bias:
-        yield scope.tensor(CHOICE_BIAS, "gate.e_score_correction_bias", (op.count,))
+        yield scope.precise(CHOICE_BIAS, "gate.e_score_correction_bias", (op.count,))
     for number in range(op.count):
         yield from weights(op.expert, scope.of_expert(number, ROUTED_EXPERT, "experts.{expert}"))
     if op.shared_expert:
@@ -66,3 +66,11 @@ def shared_gate_held_open(block: Block, wanted: Block) -> Folded | None:
         return Scaled(weight, 2) if (role.part, role.owner.expert) == (OUTPUT, SHARED) else weight
 
     return Folded(replace(block, op=replace(op, shared_gate=True)), edit)
+
+
+def choice_bias_above_zero(block: Block, wanted: Block) -> Folded | None:
+    """Transformers 4.57 gives the experts of dropped groups the score 0, which would beat a
+    negative one. Adding one number to the whole bias changes no choice."""
+    if not (isinstance(op := block.op, Experts) and op.router.groups):
+        return None
+    return Folded(block, lambda role, w: RaisedToZero(w) if role.part == CHOICE_BIAS else w)

@@ -34,8 +34,7 @@ def read_model(args: Settings, release: Release) -> Model:
     # settings elsewhere, and Megatron's defaults say nothing about them.
     is_whole = bool({"num_layers", "encoder_num_layers"} & args.values.keys())
     if not is_whole:
-        for key in ("normalization", "swiglu", "position_embedding_type", "rotary_percent"):
-            args.get(key, REQUIRED)
+        _require_stated(args)
 
     found = gpt_model.read_sizes(args)
     grouped = args.flag("group_query_attention", bool(args.supplied.stated.get("num_query_groups")))
@@ -62,6 +61,19 @@ def read_model(args: Settings, release: Release) -> Model:
     return gpt_model.build(args, found.build(Basics))
 
 
+def _require_stated(args: Settings) -> None:
+    """No tensor would show a wrong default for these."""
+    keys = ("swiglu", "position_embedding_type", "rotary_percent", "use_rope_scaling")
+    if any(args.peek(key) is None for key in ("num_layers", *keys)):
+        args.refuse(
+            "args holds no model settings. A trainer such as ms-swift 4 takes them from its base "
+            "model, so Megatron's defaults do not apply."
+        )
+    for key in keys:
+        args.get(key, REQUIRED)
+    args.note("args holds no model settings. Windows and whatever else --set left out are off.")
+
+
 def yarn(args: Settings, plain: Rope) -> Rope:
     factor = args.number("rotary_scaling_factor", 1)
     gains = [rope.read_gain(args, factor, *pair) for pair in (("mscale", 1), ("mscale_all_dim", 0))]
@@ -80,7 +92,8 @@ def _rope(args: Settings, plain: Rope, release: Release) -> Rope:
     if args.peek("rope_scaling"):
         return _as_ms_swift_scales(args, plain)
     if "rope_scaling" in args.values:
-        why = "Some releases of ms-swift 3 ignore it, and the checkpoint does not show which ran."
+        why = "Some releases of ms-swift 3 override it, and the checkpoint does not show which ran."
+        args.require_off("multi_latent_attention", why="ms-swift 3 gives it a rope of its own.")
         args.require_off("use_rope_scaling", why=why)
         args.require_off("rotary_percent", 1, why=why)
     llama3 = _llama3(args, release.from_0_20)
@@ -96,7 +109,7 @@ def _as_ms_swift_scales(args: Settings, plain: Rope) -> Rope:
     kind = args.get(("rope_scaling.rope_type", "rope_scaling.type"))
     args.require_off("rotary_seq_len_interpolation_factor", 1)
     args.require_off("rotary_percent", 1, why="ms-swift 3's rope_scaling may have replaced it.")
-    args.require_off("multi_latent_attention", why="ms-swift 3's rope_scaling is not read with it.")
+    args.require_off("multi_latent_attention", why="ms-swift 3 gives it a rope of its own.")
     scaling: rope.Scaling = None
     if kind == "linear":
         scaling = LinearScaling(number("factor"))

@@ -84,7 +84,7 @@ def build(settings: Settings, basics: Basics, scales_embedding: bool = False) ->
     )
     head = Findings(settings)
     head.take(basics, "tied")
-    head["cap"] = settings.optional_number("final_logit_softcapping")
+    settings.require_off("final_logit_softcapping", why="Only Gemma 2's class applies it.")
     found = Findings(settings)
     found.take(basics, "hidden", "context")
     stack = Stack(blocks=blocks, final_norm=basics.norm, origins=basics.origins)

@@ -18,7 +18,13 @@ EXACT_ROPE = "exact_rope_frequencies"
 _NORMS = {"layernorm": "LayerNorm", "layernorm1p": "LayerNorm", "rmsnorm": "RMSNorm"}
 _POSITIONS = {"rope": True, "learned_absolute": False}
 # NeMo's own layers never read these.
-_ONLY_IN_CORE = ("window_size", "qk_layernorm", "rotary_interleaved", "num_moe_experts")
+_ONLY_IN_CORE = (
+    "window_size",
+    "qk_layernorm",
+    "rotary_interleaved",
+    "no_rope_freq",
+    "num_moe_experts",
+)
 
 
 def read_model(settings: Settings) -> tuple[Model, Packing]:
@@ -29,9 +35,15 @@ def read_model(settings: Settings) -> tuple[Model, Packing]:
     else:
         settings.require_off("normalize_attention_scores", True)
         settings.require_off("num_moe_experts", 0, 1)
-        settings.values = {k: v for k, v in settings.values.items() if k not in _ONLY_IN_CORE}
+        for key in ("softmax_scale", "attn_logit_softcapping", "multi_latent_attention"):
+            settings.require_off(key, why="It needs mcore_gpt.")
     nemo1_layers.refuse_other_layers(settings, "")
+    with settings.replaced({} if core else dict.fromkeys(_ONLY_IN_CORE)):
+        model = _read_layers(settings, core)
+    return model, Packing() if core else nemo1_layers.read_packing(settings, "")
 
+
+def _read_layers(settings: Settings, core: bool) -> Model:
     found = gpt_model.read_sizes(settings)
     found["groups"] = settings.integer("num_query_groups", found["heads"])
     found["linear_bias"] = settings.flag("bias", True)
@@ -51,7 +63,7 @@ def read_model(settings: Settings) -> tuple[Model, Packing]:
     refuse_other_math(settings, "nemo1", model)
     if core:
         _refuse_customized(settings, basics)
-    return model, Packing() if core else nemo1_layers.read_packing(settings, "")
+    return model
 
 
 def _norm(settings: Settings, core: bool, linear_bias: bool) -> Norm:

@@ -6,7 +6,7 @@ from typing import Any
 
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Padding
-from unshard.sources.megatron import gpt_model
+from unshard.sources.megatron import gemma, gpt_model
 from unshard.sources.megatron.stock_settings import refuse_other_math
 from unshard.sources.model import Activation, Model
 from unshard.sources.ops import rope
@@ -16,13 +16,15 @@ from unshard.sources.settings import Settings, section, show
 
 # A class can add math that no key shows, so only those that we have read are accepted.
 _KNOWN_CLASS = re.compile(
-    r"((Bridge)?GPT|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?"
-    r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?)(Model|(Model)?(Config|Provider))(\d\w*)?"
+    r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?"
+    r"|(Code)?Gemma[23]?|Qwen(2|25|3)(MoE)?|MLA|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
+    r"(Model|(Model)?(Config|Provider))(\d\w*)?"
 )
 _KNOWN_LAYERS = re.compile(
     r"(default|local|transformer_engine|modelopt_transformer)_layer_spec"
-    r"|get_gpt_(layer_(local|with_transformer_engine)|decoder_block)_spec"
+    r"|get_(gpt_layer_(local|with_transformer_engine)|(gpt|deepseek)_decoder_block)_spec"
 )
+_VARIANTS = {"gemma2": gemma.gemma2, "gemma3": gemma.gemma3}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "openai_gelu": "gelu_tanh",
@@ -60,8 +62,10 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
             )
     values = nested | outer
     for key in ("activation_func", "transformer_layer_spec"):
-        if isinstance(values.get(key), dict):
-            values[key] = class_name(values[key])
+        if isinstance(function := values.get(key), dict):
+            values[key] = class_name(function)
+            if function.get("qk_l2_norm"):  # an argument of the layer spec
+                values["qk_l2_norm"] = True
     return values
 
 
@@ -83,11 +87,23 @@ def read_model(
         if not _KNOWN_CLASS.fullmatch(name):
             settings.refuse(f"The model class {name!r} is not known. It may add math of its own.")
     layers = settings.peek("transformer_layer_spec")
+    own_layers = next((name for name in _VARIANTS if name in classes[0].lower()), None)
+    if own_layers:
+        why = f"{classes[0]} is only known with its own layers."
+        settings.require_off("transformer_layer_spec", f"{own_layers}_layer_spec", why=why)
+        variant = _VARIANTS[own_layers](settings)
+        with settings.replaced(variant.hidden_keys):
+            return variant.adjust(_read_plain(settings, classes, other_yarn))
     if layers and not _KNOWN_LAYERS.fullmatch(str(layers)):
         settings.refuse(
             f"transformer_layer_spec is {layers}, a custom layer whose math is unknown."
         )
+    return _read_plain(settings, classes, other_yarn)
 
+
+def _read_plain(
+    settings: Settings, classes: list[str], other_yarn: Callable[[Rope], Rope] | None
+) -> Model:
     found = gpt_model.read_sizes(settings)
     found["groups"] = settings.integer("num_query_groups", found["heads"])
     found["norm"] = gpt_model.read_norm(
@@ -104,7 +120,11 @@ def read_model(
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
     positions = settings.choice("position_embedding_type", "learned_absolute", gpt_model.POSITIONS)
     found["learned_positions"] = has_table = positions == "learned"
-    lengths = ("seq_length",) if has_table else ("max_position_embeddings", "seq_length")
+    lengths: tuple[str, ...] = (
+        ("seq_length",) if has_table else ("max_position_embeddings", "seq_length")
+    )
+    if settings.peek("multi_latent_attention") and _is_longer(settings, *lengths[::-1]):
+        lengths = ("seq_length",)  # the other key is then YaRN's original length
     found["context"] = gpt_model.read_context(settings, has_table, *lengths)
     if positions in ("rope", "yarn"):
         found["rope"] = _rope(settings, classes, positions == "yarn", other_yarn)
@@ -115,6 +135,11 @@ def read_model(
     model = gpt_model.build(settings, found.build(Basics), scales_embedding=is_gemma)
     refuse_other_math(settings, "model_config", model)
     return model
+
+
+def _is_longer(settings: Settings, *keys: str) -> bool:
+    first, *others = (settings.as_stored().count(key) for key in keys)
+    return all(first > other for other in others)
 
 
 def read_padding(settings: Settings) -> Padding:
