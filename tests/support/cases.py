@@ -88,6 +88,8 @@ ONE_PER_FAMILY = [
     "gpt-qwen3-bridge",
     "gpt-mixtral-presoftmax-nemo2",
     "gpt-qwen3moe-bridge",
+    "gpt-qwen2moe-mlm",
+    "gpt-yarn-mlm",
     "gpt-nemotron-nemo2",
     "gpt-gemma-nemo2",
     "gpt-gpt2-mlm-torchdist",
@@ -97,3 +99,8 @@ ONE_PER_FAMILY = [
     "t5x-umt5",
     "t5x-byt5-orbax-ocdbt",
 ]
+for _name in CONVERTIBLE:  # and the first of each family that has none above
+    if case(_name).facts["hf_architecture"] not in (
+        case(n).facts["hf_architecture"] for n in ONE_PER_FAMILY
+    ):
+        ONE_PER_FAMILY.append(_name)

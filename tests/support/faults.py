@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 HEAD, EMBEDDING, TOKENIZER = "the final norm and output head", "the embedding", "the tokenizer"
-SPECIAL_IDS = "the special token ids"
+SPECIAL_IDS, GENERATION, CONTEXT = "the special token ids", "generation", "the context"
 FAULTS = {}
 
 
@@ -33,6 +33,8 @@ class Export:
         self.config = self.files["config.json"]
         self.is_t5 = "t5" in self.config["model_type"]
         self.is_gpt2 = self.config["model_type"] == "gpt2"
+        self.is_latent = "kv_lora_rank" in self.config
+        self.has_norms_after = "query_pre_attn_scalar" in self.config
         self.stack = "encoder " if self.is_t5 else ""
 
     def save(self):
@@ -55,9 +57,21 @@ class Export:
             "up": "up_proj|w3|wi_1|wi|c_fc",
             "down": r"down_proj|w2|wo|mlp\.c_proj",
             "o": r"o_proj|o|attn\.c_proj",
-        }.get(role, f"{role}_proj|{role}")
+        }.get(role, f"{role}_proj|{role}_b_proj|{role}")
         found = [self.tensors[key] for key in sorted(self.keys(rf"\.({pattern})\.weight"))]
         return [matrix.T if self.is_gpt2 else matrix for matrix in found]
+
+    def scale_norm(self, pattern, factor):
+        (key,) = self.keys(pattern)
+        offset = float(self.config["model_type"].startswith(("gemma", "nemotron")))
+        self.tensors[key] = ((self.tensors[key].float() + offset) * factor - offset).to(
+            self.tensors[key]
+        )
+
+    def first_scaled_layer(self):
+        """The first whose rope follows rope_theta and rope_scaling."""
+        has_two_ropes = "rope_local_base_freq" in self.config
+        return self.config["layer_types"].index("full_attention") if has_two_ropes else 0
 
     def block(self, kind, layer=1):
         return f"{self.stack}layer {layer} {kind}"
@@ -79,6 +93,11 @@ def _exchange(one, other):
 
 @fault
 def k_and_v_exchanged(export):
+    if export.is_latent:  # each head's rows are its key's, then its value's
+        rows = export.tensors[export.keys(r"kv_b_proj")[0]]
+        heads = rows.unflatten(0, (export.config["num_attention_heads"], -1))
+        heads.copy_(heads.roll(export.config["v_head_dim"], 1))
+        return export.block("attention")
     _exchange(export.matrices("k")[0], export.matrices("v")[0])
     return export.block("attention")
 
@@ -109,7 +128,8 @@ def ranks_joined_in_the_wrong_order(export):
 @fault
 def two_layers_exchanged(export):
     for key in export.keys(""):
-        _exchange(export.tensors[key], export.tensors[key.replace(".1.", ".0.", 1)])
+        if key.replace(".1.", ".0.", 1) in export.tensors:  # a dense layer has other names
+            _exchange(export.tensors[key], export.tensors[key.replace(".1.", ".0.", 1)])
     return export.block("attention", layer=0)
 
 
@@ -139,11 +159,8 @@ def the_output_scale_missing(export):
 
 @fault
 def one_norm_off_by_one_percent(export):
-    (key,) = export.keys(r"(post_attention_layernorm|ln_2|layer\.1\.layer_norm)\.weight")
-    offset = float(export.config["model_type"] in ("gemma", "nemotron"))
-    export.tensors[key] = ((export.tensors[key].float() + offset) * 1.01 - offset).to(
-        export.tensors[key]
-    )
+    usual = r"(post_attention_layernorm|ln_2|layer\.1\.layer_norm)\.weight"
+    export.scale_norm("pre_feedforward_layernorm" if export.has_norms_after else usual, 1.01)
     return export.block("MLP")
 
 
@@ -202,13 +219,15 @@ def head_dropped_and_tied(export):
 def rope_base(export):
     if "rope_theta" in export.config:
         export.config["rope_theta"] *= 2
-        return export.block("attention", layer=0)
+        return export.block("attention", export.first_scaled_layer())
     return None
 
 
 @fault
 def rope_scaling_dropped(export):
-    return export.block("attention", layer=0) if export.config.pop("rope_scaling", None) else None
+    if export.config.pop("rope_scaling", None):
+        return export.block("attention", export.first_scaled_layer())
+    return None
 
 
 @fault
@@ -221,7 +240,9 @@ def window_off_by_one(export):
 
 @fault
 def the_other_gelu(export):
-    key = export.key_in_config("dense_act_fn", "hidden_act", "activation_function")
+    key = export.key_in_config(
+        "dense_act_fn", "hidden_activation", "hidden_act", "activation_function"
+    )
     if "gelu" in export.config[key]:
         export.config[key] = "gelu_new" if export.config[key] == "gelu" else "gelu_python"
         return export.block("MLP", layer=0)
@@ -245,10 +266,145 @@ def the_bucket_distance(export):
 
 @fault
 def top_k_renormalisation(export):
-    if "norm_topk_prob" in export.config:
+    if "norm_topk_prob" in export.config and export.config["model_type"] != "deepseek_v2":
         export.config["norm_topk_prob"] = not export.config["norm_topk_prob"]
-        return export.block("MLP", layer=0)
+        return export.block("MLP", export.config.get("first_k_dense_replace", 0))
     return None
+
+
+@fault
+def a_window_in_the_wrong_layer(export):
+    if types := export.config.get("layer_types"):
+        types[2] = {"sliding_attention": "full_attention"}.get(types[2], "sliding_attention")
+        return export.block("attention", layer=2)
+    return None
+
+
+@fault
+def the_norm_after_attention_off_by_one_percent(export):
+    if export.has_norms_after:
+        export.scale_norm("post_attention_layernorm", 1.01)
+        return export.block("attention")
+    return None
+
+
+@fault
+def the_epsilon_of_a_norm_after_not_folded(export):
+    if export.has_norms_after:
+        export.matrices("down")[0].mul_(10**0.5)
+        return export.block("MLP")
+    return None
+
+
+@fault
+def the_score_cap_off_by_a_tenth(export):
+    if export.config.get("attn_logit_softcapping"):
+        export.config["attn_logit_softcapping"] *= 1.1
+        return export.block("attention", layer=0)
+    return None
+
+
+@fault
+def the_logit_cap_dropped(export):
+    if export.config.get("final_logit_softcapping"):
+        export.config["final_logit_softcapping"] = None
+        return HEAD
+    return None
+
+
+@fault
+def the_score_scale_of_the_head_size(export):
+    if export.has_norms_after:
+        export.config["query_pre_attn_scalar"] = export.config["head_dim"]
+        return export.block("attention", layer=0)
+    return None
+
+
+@fault
+def yarn_over_another_range(export):
+    if (scaling := export.config.get("rope_scaling") or {}).get("rope_type") == "yarn":
+        scaling["original_max_position_embeddings"] *= 16
+        return export.block("attention", layer=0)
+    return None
+
+
+@fault
+def the_rope_key_by_halves(export):
+    if export.is_latent:
+        rows = export.tensors[export.keys("kv_a_proj")[0]][export.config["kv_lora_rank"] :]
+        rows.copy_(torch.cat([rows[::2], rows[1::2]]))
+        return export.block("attention")
+    return None
+
+
+@fault
+def the_epsilon_of_the_latent_norm(export):
+    if export.is_latent:
+        (key,) = export.keys("kv_a_proj")
+        export.tensors[key] = export.tensors[key].float()
+        export.tensors[key][: export.config["kv_lora_rank"]] *= 10**-0.5
+        return export.block("attention")
+    return None
+
+
+@fault
+def one_choice_bias_off_by_a_hundredth(export):
+    for key in export.keys("e_score_correction_bias"):
+        export.tensors[key][3] += 0.01
+        return export.block("MLP")
+    return None
+
+
+@fault
+def every_group_of_experts_kept(export):
+    if export.config.get("n_group", 1) > 1:
+        export.config["topk_group"] = export.config["n_group"]
+        return export.block("MLP", export.config["first_k_dense_replace"])
+    return None
+
+
+@fault
+def the_routing_factor_off_by_one_percent(export):
+    if "routed_scaling_factor" in export.config:
+        export.config["routed_scaling_factor"] *= 1.01
+        return export.block("MLP", export.config["first_k_dense_replace"])
+    return None
+
+
+@fault
+def the_shared_expert_left_out(export):
+    for key in export.keys(r"shared_experts?\.down_proj"):
+        was_working = export.tensors[key].any()
+        export.tensors[key].zero_()
+        return export.block("MLP") if was_working else None
+    return None
+
+
+@fault
+def the_shared_gate_negated(export):
+    for key in export.keys("shared_expert_gate"):
+        return export.block("MLP") if export.tensors[key].neg_().any() else None
+    return None
+
+
+@fault
+def tokens_suppressed(export):
+    export.files["generation_config.json"]["suppress_tokens"] = [11, 12]
+    return GENERATION
+
+
+@fault
+def a_context_of_8(export):
+    if "max_position_embeddings" in export.config:
+        export.config["max_position_embeddings"] = 8
+        return CONTEXT
+    return None
+
+
+@fault
+def no_decoder(export):
+    export.files["tokenizer.json"]["decoder"] = None
+    return TOKENIZER
 
 
 @fault

@@ -73,12 +73,16 @@ def gpt_state(config, rows, dtype=torch.bfloat16, prefix="model."):
         }
         if config.get("qk_layernorm"):
             layer |= {f"self_attention.{name}_layernorm": (head_dim,) for name in "qk"}
-        if experts:
+        widths = {"mlp": ffn}
+        if experts and index % config.get("moe_layer_freq", 1) == 0:
             layer["mlp.router"] = (experts, hidden)
-        for mlp in [f"mlp.experts.local_experts.{e}" for e in range(experts)] or ["mlp"]:
+            widths = {f"mlp.experts.local_experts.{e}": ffn for e in range(experts)}
+            if shared := config.get("moe_shared_expert_intermediate_size"):
+                widths["mlp.shared_experts"] = shared
+        for mlp, width in widths.items():
             layer |= {
-                f"{mlp}.linear_fc1": (halves * ffn, hidden),
-                f"{mlp}.linear_fc2": (hidden, ffn),
+                f"{mlp}.linear_fc1": (halves * width, hidden),
+                f"{mlp}.linear_fc2": (hidden, width),
             }
         shapes |= {f"decoder.layers.{index}.{name}": shape for name, shape in layer.items()}
     shapes["decoder.final_layernorm"] = (hidden,)

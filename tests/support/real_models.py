@@ -196,6 +196,7 @@ def gpt2_as_megatron(place):
         "hidden_size": config["n_embd"],
         "num_attention_heads": config["n_head"],
         "max_position_embeddings": config["n_positions"],
+        "norm_epsilon": config["layer_norm_epsilon"],
         "tensor_model_parallel_size": 2,
         "tokenizer_type": "GPT2BPETokenizer",
         "vocab_file": "/data/vocab.json",

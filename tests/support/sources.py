@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import torch
@@ -27,6 +28,18 @@ def random_gpt(
     )
 
 
+def with_large_biases(folder, query, key):
+    """On the slowest rope channels of each head, as in Qwen2.5's first layer."""
+
+    def enlarge(state):
+        heads = state["model.decoder.layers.0.self_attention.linear_qkv.bias"].view(4, 128)
+        slow = [*range(60, 64), *range(124, 128)]
+        heads[:2, slow], heads[2, slow] = query, key
+
+    sizes = {"hidden": 256, "heads": 2, "groups": 1}
+    return random_gpt(folder, enlarge, torch.bfloat16, qkv_bias=True, rotary_base=1e6, **sizes)
+
+
 def planned(source, **options):
     return planning.plan(planning.load(planning.open_source(str(source)), Options(**options)))
 
@@ -39,6 +52,43 @@ def edit_yaml(file, changes, section=None):
     tree = yaml.safe_load(file.read_text())
     (tree[section] if section else tree).update(changes)
     file.write_text(yaml.safe_dump(tree))
+
+
+def with_model_settings(name, folder, changes, without=()):
+    """A copy of a fixture whose YAML has other model settings, wherever it nests them."""
+    source = case(name).copy_to(folder).source
+    (file,) = (
+        f for f in source.rglob("*.yaml") if f.stem in ("run_config", "model", "model_config")
+    )
+    tree = yaml.safe_load(file.read_text())
+    model = tree.get("model") or tree.get("config") or tree
+    for key, value in changes.items():
+        (model if key in model else model.get("transformer", model))[key] = value
+    for key in without:
+        del model[key]
+    file.write_text(yaml.safe_dump(tree))
+    return source
+
+
+def edit_args(run, **changes):
+    (file,) = run.glob("*/common.pt")
+    saved = load_without_megatron(file)
+    vars(saved["args"]).update(changes)
+    torch.save(saved, file)
+
+
+def load_without_megatron(file):
+    return torch.load(file, weights_only=False, pickle_module=_Lenient)
+
+
+class _Lenient:
+    """The fixtures' pickles name Megatron's enums, which are not installed."""
+
+    __name__ = "pickle"
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return str if module.startswith("megatron") else super().find_class(module, name)
 
 
 def edit_text(file, old, new):
@@ -69,11 +119,14 @@ def stored_tensors(name):
     for stored in planned(case(name).source, **case(name).options).checkpoint.inventory.stored:
         values = torch.from_numpy(stored.read()).view(getattr(torch, stored.dtype))
         state[stored.name.removeprefix("model.")] = values
+    is_numbered = any("layers.0." in key for key in state)
     for stacked, numbered in [
         ("layers.", "layers.{}."),
         ("experts.experts.", "experts.local_experts.{}."),
     ]:
-        for key in [key for key in state if stacked in key]:
+        for key in [
+            key for key in state if stacked in key and not (is_numbered and stacked == "layers.")
+        ]:
             state |= {
                 key.replace(stacked, numbered.format(i)): t for i, t in enumerate(state.pop(key))
             }
