@@ -1,6 +1,5 @@
 """Layouts that no fixture shows, made by re-splitting one and judged by its recorded logits."""
 
-import pickle
 import re
 
 import msgpack
@@ -19,19 +18,7 @@ MIXTRAL, QWEN2 = "gpt-mixtral-mlm-torchdist", "gpt-qwen2-mlm-legacy"
 
 
 def saved_by(name, file):
-    return torch.load(
-        case(name).source / "iter_0000010" / file, weights_only=False, pickle_module=_Lenient
-    )
-
-
-class _Lenient:
-    """The fixtures' pickles name Megatron's enums, which are not installed."""
-
-    __name__ = "pickle"
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            return str if module.startswith("megatron") else super().find_class(module, name)
+    return sources.load_without_megatron(case(name).source / "iter_0000010" / file)
 
 
 def assert_right(name, source, tmp_path, **options):

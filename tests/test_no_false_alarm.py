@@ -1,5 +1,6 @@
 """A folder that computes the same function passes, however it does so."""
 
+import re
 import subprocess
 import sys
 
@@ -113,7 +114,9 @@ def test_a_cast_keeps_the_verdict_tight_and_reports_its_own_loss(name, dtype, co
         fixture.source, tmp_path / "out", dtype=dtype, expect=fixture.expected, **fixture.options
     )
     exact, cast = (load_file(f"{r.out}/model.safetensors") for r in (converted(name), result))
-    assert all(torch.equal(cast[key], exact[key].to(getattr(torch, dtype))) for key in exact)
+    for key, tensor in exact.items():
+        narrowed = tensor if "correction_bias" in key else tensor.to(getattr(torch, dtype))
+        assert cast[key].dtype == narrowed.dtype and torch.equal(cast[key], narrowed), key
     assert result.verdict.largest_error < 2e-5
     loss = result.verdict.rounding_loss
     if all(torch.equal(cast[key].float(), exact[key].float()) for key in exact):
@@ -124,6 +127,60 @@ def test_a_cast_keeps_the_verdict_tight_and_reports_its_own_loss(name, dtype, co
             and 0 <= loss["mean_kl"] < 0.1
             and loss["relative_error"] > 0
         )
+
+
+@pytest.mark.parametrize("wide", ["router", "output_layer", "word_embeddings", "layers.1.mlp"])
+def test_some_float32_tensors_in_a_bfloat16_model(wide, tmp_path):
+    def widen(state):
+        for key in (key for key in state if wide in key):
+            state[key] = state[key].float() + 1e-3 * torch.randn(state[key].shape)
+
+    source = sources.random_gpt(tmp_path / "source", widen, torch.bfloat16, num_moe_experts=4)
+    verdict = unshard.convert(source, tmp_path / "out").verdict
+    assert verdict.largest_error < 2e-5 and verdict.rounding_loss is None
+
+
+@pytest.mark.parametrize(("query", "key"), [(30, 300), (100, 300), (500, 500)])
+def test_large_query_and_key_biases(query, key, tmp_path):
+    source = sources.with_large_biases(tmp_path / "source", query, key)
+    assert unshard.convert(source, tmp_path / "out").verdict.passed
+
+
+def test_deepseek_as_other_converters_spell_it(converted, tmp_path):
+    """With YaRN's gain in the config, and the queries as they were stored."""
+    name = "gpt-deepseek-v2-lite-mlm"
+    export = Export(converted(name).out, tmp_path / "same")
+    for key, tensor in sources.stored_tensors(name).items():
+        if match := re.fullmatch(
+            r"decoder\.(layers\.\d)\.self_attention\.linear_q_proj\.weight", key
+        ):
+            export.tensors[f"model.{match[1]}.self_attn.q_proj.weight"] = tensor
+    assert export.tensors["model.layers.1.self_attn.q_proj.weight"].dtype == torch.bfloat16
+    export.config["rope_scaling"] |= {"mscale": 0.707, "mscale_all_dim": 0.707}
+    assert passes(name, export.save())
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("generation_config.json", {"temperature": 0.6, "do_sample": True}, "temperature"),
+        ("generation_config.json", {"max_new_tokens": 2048}, "max_new_tokens"),
+        ("config.json", {"max_position_embeddings": 1 << 20}, "The context is longer"),
+    ],
+    ids=str,
+)
+def test_other_defaults_get_a_note(file, change, words, converted, tmp_path):
+    export = Export(converted(sources.EXAMPLE.folder.name).out, tmp_path / "same")
+    export.files[file] |= change
+    verdict = unshard.verify(sources.EXAMPLE.source, export.save())
+    assert verdict.passed and words in " ".join(verdict.notes)
+
+
+def test_a_chat_template_that_is_only_worded_otherwise(converted, tmp_path):
+    name = "gpt-qwen3-bridge"
+    template = Export(converted(name).out, tmp_path / "same").save() / "chat_template.jinja"
+    template.write_text("{#- ours -#}" + template.read_text())
+    assert "worded otherwise" in unshard.verify(case(name).source, template.parent).notes[0]
 
 
 def test_overflow_to_infinity_is_refused(tmp_path):

@@ -1,9 +1,11 @@
 """No fault gets through the gate, and each is named where it lies."""
 
 import re
+import shutil
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 import unshard
 from tests.support import sources
@@ -82,7 +84,7 @@ def test_a_parallel_residual_is_a_difference(converted, tmp_path):
     name = "nemo-gpt-legacy-layernorm1p-partial-rope"
     export = Export(converted(name).out, tmp_path / "faulty")
     export.config["use_parallel_residual"] = True
-    with pytest.raises(unshard.ParityFailure, match="parallel"):
+    with pytest.raises(unshard.ParityFailure, match="runs a norm, an op, an op, where"):
         unshard.verify(case(name).source, export.save())
 
 
@@ -92,6 +94,83 @@ def test_rounding_does_not_hide_a_fault(title, tmp_path):
     result = unshard.convert(fixture.source, tmp_path / "out", dtype="bfloat16")
     export = Export(result.out, tmp_path / "faulty")
     assert_caught(fixture.source, export, FAULTS[title](export))
+
+
+def test_a_block_that_blows_up_rounding_still_shows_a_faint_fault(tmp_path):
+    source = sources.with_large_biases(tmp_path / "source", query=100, key=300)
+    export = Export(unshard.convert(source, tmp_path / "out").out, tmp_path / "faulty")
+    key = "model.layers.0.self_attn.v_proj.weight"
+    export.tensors[key] = export.tensors[key].float() * 1.001
+    assert_caught(source, export, "layer 0 attention")
+
+
+@pytest.mark.parametrize("change", ["WRONG", None, "{template}{{{{ ' ' if tools }}}}"], ids=str)
+def test_another_chat_template(change, converted, tmp_path):
+    name = "gpt-qwen3-bridge"
+    export = Export(converted(name).out, tmp_path / "faulty")
+    file = export.folder / "chat_template.jinja"
+    template = file.read_text()
+    file.unlink()
+    if change:
+        file.write_text(change.format(template=template))
+    assert_caught(case(name).source, export, "the chat template")
+
+
+@pytest.mark.parametrize(
+    ("file", "rule"),
+    [
+        ("generation_config.json", {"begin_suppress_tokens": [5]}),
+        ("generation_config.json", {"bad_words_ids": [[5]]}),
+        ("generation_config.json", {"forced_bos_token_id": 5}),
+        ("generation_config.json", {"sequence_bias": [[[5], 9.0]]}),
+        ("generation_config.json", {"stop_strings": ["e"]}),
+        ("config.json", {"suppress_tokens": [5]}),
+    ],
+    ids=str,
+)
+def test_a_rule_that_limits_generation(file, rule, converted, tmp_path):
+    export = Export(converted(sources.EXAMPLE.folder.name).out, tmp_path / "faulty")
+    export.files[file] |= rule
+    assert next(iter(rule)) in str(assert_caught(sources.EXAMPLE.source, export, "generation"))
+
+
+def test_the_weights_that_config_json_names_are_the_ones_that_count(converted, tmp_path):
+    right = converted(sources.EXAMPLE.folder.name).out
+    export = Export(right, tmp_path / "faulty")
+    place = FAULTS["k_and_v_exchanged"](export)
+    export.config["transformers_weights"] = "other.safetensors"
+    (export.save() / "model.safetensors").rename(export.folder / "other.safetensors")
+    shutil.copy(f"{right}/model.safetensors", export.folder)
+    with pytest.raises(unshard.ParityFailure, match=place):
+        unshard.verify(sources.EXAMPLE.source, export.folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("adapter_config.json", {"peft_type": "LORA"}, "holds an adapter"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "Quantized"),
+        ("config.json", {"transformers_weights": "../x.safetensors"}, "names no file"),
+    ],
+    ids=str,
+)
+def test_a_folder_that_loads_in_another_way_is_refused(file, change, words, converted, tmp_path):
+    folder = Export(converted(sources.EXAMPLE.folder.name).out, tmp_path / "other").save()
+    sources.edit_json(folder / file, **change)
+    with pytest.raises(unshard.Refusal, match=words):
+        unshard.verify(sources.EXAMPLE.source, folder)
+
+
+def test_a_fault_that_only_shows_with_a_cache(converted, monkeypatch):
+    out, update = converted(sources.EXAMPLE.folder.name).out, DynamicCache.update
+
+    def spoiled(cache, keys, values, layer, *more, **options):
+        is_later_step = layer == 1 and keys.shape[2] == 1
+        return update(cache, keys, -values if is_later_step else values, layer, *more, **options)
+
+    monkeypatch.setattr(DynamicCache, "update", spoiled)
+    with pytest.raises(unshard.ParityFailure, match=r"layer 1 attention \(generation with a cache"):
+        unshard.verify(sources.EXAMPLE.source, out)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -1,6 +1,7 @@
 """The same folder gives the same logits and token ids in Transformers 4.57."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -65,6 +66,25 @@ MIXES = {
         "moe_router_pre_softmax": True,
         "qk_layernorm": True,
     },
+    "qwen2 moe, window, a shared expert without a gate": {
+        "num_moe_experts": 4,
+        "moe_shared_expert_intermediate_size": 24,
+        "window_size": [5, 0],
+    },
+    "qwen3 moe, window, dense layers, a factor": {
+        "num_moe_experts": 4,
+        "qk_layernorm": True,
+        "window_size": [5, 0],
+        "moe_layer_freq": 2,
+        "moe_router_topk_scaling_factor": 2.5,
+    },
+    "qwen3, a window in one layer, a score scale": {
+        "qk_layernorm": True,
+        "layernorm_zero_centered_gamma": True,
+        "window_size": [5, 0],
+        "window_attn_skip_freq": 2,
+        "softmax_scale": 0.2,
+    },
     "qwen2, window": {"qkv_bias": True, "window_size": [5, 0], "kv_channels": 6},
     "llama, qkv bias with a tokenizer that is not Qwen's": {"qkv_bias": True},
     "llama, biases": {"bias": True},
@@ -92,7 +112,7 @@ MIXES = {
 
 
 @pytest.mark.skipif(not OVERLAY.exists(), reason="`make test` installs Transformers 4.57")
-def test_every_fixture_and_every_mix(converted, tmp_path):
+def test_every_fixture_and_every_mix(converted, tmp_path, subtests):
     folders = [(converted(name).out, case(name).recording()[0]) for name in CONVERTIBLE]
     ids = {"input_ids": torch.arange(40).view(2, 20) + 9}
     for index, (title, config) in enumerate(MIXES.items()):
@@ -101,6 +121,7 @@ def test_every_fixture_and_every_mix(converted, tmp_path):
             options = case("gpt-qwen2-mlm-legacy").options | {"set": {"override_vocab_size": 384}}
         result = unshard.convert(source, tmp_path / title, **options)
         assert result.record.architecture.lower().startswith(title.split(",")[0].replace(" ", ""))
+        assert "needs Transformers 5" not in str(result.record.notes)
         folders.append((result.out, ids))
     for name in ("t5x-umt5", "nemo-t5-geglu-tied"):
         out = unshard.convert(
@@ -122,6 +143,27 @@ def test_every_fixture_and_every_mix(converted, tmp_path):
     for (folder, inputs), request, found in zip(
         folders, requests, json.loads(done.stdout), strict=True
     ):
-        difference = load_file(request[3])["output"] - load_model(folder)(**inputs)[0]
-        assert difference.abs().max() <= TOLERANCE, folder
-        assert found == transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids, folder
+        with subtests.test(folder):
+            difference = load_file(request[3])["output"] - load_model(folder)(**inputs)[0]
+            assert difference.abs().max() <= TOLERANCE
+            assert found == transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+
+
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        ({"num_moe_experts": 4, "moe_router_pre_softmax": True, "kv_channels": 6}, "head_dim"),
+        (
+            {"normalization": "layernorm", "activation": "gelu", "seq_len_interpolation_factor": 2},
+            "rope",
+        ),
+    ],
+    ids=str,
+)
+def test_what_4_57_gets_wrong_says_so_everywhere(config, why, tmp_path, cli):
+    summary = cli("convert", sources.random_gpt(tmp_path / "source", **config), tmp_path / "out")
+    card, record = (
+        (tmp_path / "out" / f).read_text() for f in ("README.md", "conversion/record.json")
+    )
+    for text in (" ".join(summary.split()), card, record):
+        assert re.search(f"needs Transformers 5.*{why}", text)
