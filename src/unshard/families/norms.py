@@ -10,7 +10,7 @@ from unshard.sources.roles import FINAL_NORM, OUTPUT, Owner, Part, Role
 from unshard.weights.rules import Expression, Scaled, Shifted
 
 
-def as_the_class_stores(block: Block, wanted: Block) -> Folded:
+def as_the_class_stores(block: Block, wanted: Block) -> Folded | None:
     """Whether a norm adds one to its weight, and whether it stores ones and zeros."""
     shifts: dict[Part, float] = {}
 
@@ -21,8 +21,8 @@ def as_the_class_stores(block: Block, wanted: Block) -> Folded:
                 changes[name], shifts[Part(name)] = _restated(norm, other)
         return replace(node, **changes)
 
-    block = replace(restated(block, wanted), op=restated(block.op, wanted.op))
-    return Folded(block, _shifting(shifts))
+    changed = replace(restated(block, wanted), op=restated(block.op, wanted.op))
+    return None if changed == block else Folded(changed, _shifting(shifts))
 
 
 def fold_final(model: Model, computed: Model, edits: dict[Owner, list[Edit]]) -> Model:

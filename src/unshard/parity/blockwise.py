@@ -124,7 +124,9 @@ class BlockwisePass:
     def _dimmed(self, x: torch.Tensor) -> torch.Tensor:
         assert self._context.dimming is not None
         shape = [len(x), *[1] * (x.dim() - 1)]
-        shape[x.shape.index(len(self._sizes), 1)] = -1  # the tokens come before or after the heads
+        # The heads may have been moved before the tokens, which still come first in memory.
+        axes = (axis for axis in range(1, x.dim() - 1) if x.shape[axis] == len(self._sizes))
+        shape[max(axes, key=x.stride)] = -1
         return x * self._context.dimming[:_ALONE].view(shape)
 
     def _begin(self, stack: str) -> None:

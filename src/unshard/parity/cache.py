@@ -22,8 +22,11 @@ def check(comparison: Comparison, tokens: int, steps: int, every_block: bool) ->
     reference = comparison.reference
     cached = [b for b in reference.branches if b.keeps_a_cache and b.owner.stack == "decoder"]
     branches = cached if every_block else list({branch.op: branch for branch in cached}.values())
-    if branches and tokens > steps:
-        with in_float64():
+    if not branches or tokens <= steps:
+        return
+    _generate_from_noise(comparison, branches, tokens, steps)
+    if any(check.fault for check in comparison.checks.values() if check.probe == PROBE):
+        with in_float64():  # which tells rounding from a fault
             _generate_from_noise(comparison, branches, tokens, steps)
 
 

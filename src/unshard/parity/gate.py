@@ -39,8 +39,7 @@ if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
 
 SMALL_MODEL = 100_000_000  # parameters; up to here, longer prompts and generated text are cheap
-# Primes, so that the axis of the tokens is not mistaken for that of the heads.
-TOKENS_IF_SMALL, TOKENS_IF_LARGE = 47, 17
+TOKENS_IF_SMALL, TOKENS_IF_LARGE = 48, 16
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def changes_values(output: Output) -> bool:
-    folds = (band.scale != 1 or band.shift != 0 for band in output.bands)
+    folds = (band.scale != 1 or band.shift != 0 for band in output.folded_bands)
     return output.dtype != output.tensor.dtype or any(folds)
 
 

@@ -21,21 +21,20 @@ PAGE = 4096
 class Output:
     rule: Rule
     tensor: Tensor  # arranged as the target, in the stored dtype
-    bands: list[Band]  # its rows, by the arithmetic that they need
-    cast_to: str | None = None
+    dtype: str
+    # Its rows by the arithmetic that they need. Most need none, and there may be 100,000 outputs.
+    folded_bands: tuple[Band, ...] = ()
 
     @staticmethod
     def of(rule: Rule, bands: list[Band], cast_to: str | None) -> "Output":
-        return Output(rule, concatenate([band.tensor for band in bands], 0), bands, cast_to)
-
-    @property
-    def dtype(self) -> str:
-        return self.cast_to or self.exact_dtype
+        tensor = concatenate([band.tensor for band in bands], 0)
+        is_plain = bands == [Band(tensor, rule.expression.roles)]
+        kept = () if is_plain else tuple(bands)
+        return Output(rule, tensor, cast_to or _exact_dtype(tensor.dtype, kept), kept)
 
     @property
     def exact_dtype(self) -> str:
-        stored = self.tensor.dtype
-        return stored if all(_is_exact(band, stored) for band in self.bands) else "float32"
+        return _exact_dtype(self.tensor.dtype, self.folded_bands)
 
     @property
     def size(self) -> int:
@@ -47,8 +46,12 @@ class Output:
 
     def placed_bands(self) -> Iterator[tuple[range, Band]]:
         start = 0
-        for band in self.bands:
+        for band in self.folded_bands or [Band(self.tensor, self.rule.expression.roles)]:
             yield range(start, start := start + band.tensor.shape[0]), band
+
+
+def _exact_dtype(stored: str, bands: tuple[Band, ...]) -> str:
+    return stored if all(_is_exact(band, stored) for band in bands) else "float32"
 
 
 def _is_exact(band: Band, stored: str) -> bool:
@@ -124,7 +127,7 @@ def make_plan(
     causes.refuse_if_any()
 
     usual = _commonest(output for output in outputs if output.rule.expression.roles)
-    outputs = [o if o.rule.expression.roles else replace(o, cast_to=usual) for o in outputs]
+    outputs = [o if o.rule.expression.roles else replace(o, dtype=usual) for o in outputs]
     copied = (parameters[r] for r in wanted if parameters[r].arrangement is Arrangement.COPIES)
     copies = dict.fromkeys((p.pieces[0], other) for p in copied for other in p.pieces[1:])
     return Plan(_shards(outputs, max_shard_bytes), [*inventory.copies, *copies], dict(unused))

@@ -44,6 +44,7 @@ def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
             "key": pa.Column(str, unique=True),
             "dtype": pa.Column(str, pa.Check.isin(FLOATS)),
             "shape": _SHAPE,
+            "implied_shape": _SHAPE,
             "file": _NAME,
             "role": pa.Column(
                 str,

@@ -85,14 +85,17 @@ def _parameters(
     is_whole = len(pieces) > 1 and pieces[0].shape[:1] == (sum(module.sizes),)
     if (is_whole and module.may_be_copied) or (is_bias and arrangement is Arrangement.COLUMNS):
         arrangement = Arrangement.COPIES
-    owner, is_fused = owner._replace(expert=module.expert), len(module.parts) > 1
-    groups = module.groups or len(pieces)
+    owner = Owner(owner.stack, owner.layer, owner.block, module.expert)
+    fusions = _fusions(module.sizes, module.groups or len(pieces), len(module.parts))
     return {
-        Role(owner, part, is_bias): Parameter(
-            pieces, arrangement, Fusion(module.sizes, groups, position) if is_fused else None
-        )
-        for position, part in enumerate(module.parts)
+        Role(owner, part, is_bias): Parameter(pieces, arrangement, fusion)
+        for part, fusion in zip(module.parts, fusions, strict=True)
     }
+
+
+@lru_cache(maxsize=16)
+def _fusions(sizes: tuple[int, ...], groups: int, parts: int) -> list[Fusion | None]:
+    return [Fusion(sizes, groups, position) if parts > 1 else None for position in range(parts)]
 
 
 def _gather(
