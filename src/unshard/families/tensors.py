@@ -1,8 +1,8 @@
 """The rules for a fit: every tensor that the class holds, as an expression over the source's."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import attrgetter
 
 from unshard.containers.tensor import Shape
 from unshard.discovery import import_all
@@ -28,11 +28,11 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
     import_all("unshard.families.ops")
     names = fit.family.names
     in_source = {weight.role for weight in _weights(fit.source, names, stored_rows)}
-    by_target: dict[str, list[Weight]] = defaultdict(list)
-    for weight in _weights(fit.computed, names, stored_rows):
-        by_target[weight.target].append(weight)
+
+    shapes: dict[Shape, Shape] = {}  # few differ, so the rules share them
 
     def expression(role: Role, shape: Shape) -> Expression:
+        shape = shapes.setdefault(shape, shape)
         found: Expression = Take(role, shape) if role in in_source else Zeros(shape)
         for edit in fit.edits.get(role.owner._replace(expert=None), ()):
             found = edit(role, found)
@@ -40,7 +40,8 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
         return FirstRows(found, kept_rows) if is_padded else found
 
     rules = []
-    for target, own in by_target.items():
+    for target, group in groupby(_weights(fit.computed, names, stored_rows), attrgetter("target")):
+        own = list(group)
         parts, first = tuple(expression(weight.role, weight.shape) for weight in own), own[0]
         whole = parts[0] if len(parts) == 1 else Joined(parts)
         if names.transposed and first.role.owner.block and len(first.shape) == 2:
@@ -60,12 +61,23 @@ def _weights(model: Model, names: Names, rows: int) -> Iterator[Weight]:
                 for position, block in enumerate(blocks)
                 for weight in _in_block(name, position, block, names, model.hidden)
             )
-            yield from sorted(layer, key=lambda w: w.role.part not in names.first_in_layer)
+            yield from _in_order(layer, names)
         scope = Scope(Owner(name), "", model.hidden, {})
         target = names.final_norm.format(stack=name)
         yield from scope.norm(FINAL_NORM, target, stack.final_norm, model.hidden)
     if model.head and not model.head.tied:
         yield Weight(HEAD, f"{names.head}.weight", (rows, model.hidden))
+
+
+def _in_order(layer: Iterable[Weight], names: Names) -> list[Weight]:
+    """Weights with the same target become neighbours."""
+    places: dict[str, int] = {}
+
+    def place(weight: Weight) -> tuple[bool, int]:
+        is_late = weight.role.part not in names.first_in_layer
+        return is_late, places.setdefault(weight.target, len(places))
+
+    return sorted(layer, key=place)
 
 
 def _in_block(

@@ -14,7 +14,7 @@ _NAME = pa.Column(str, pa.Check.str_length(min_value=1))
 _SHAPE = pa.Column(object, pa.Check(lambda shape: all(n >= 0 for n in shape), element_wise=True))
 
 
-def source_schema(used_roles: set[str]) -> pa.DataFrameSchema:
+def source_schema(used_roles: pd.Series) -> pa.DataFrameSchema:
     return pa.DataFrameSchema(
         {
             "key": _NAME,
@@ -38,7 +38,7 @@ def source_schema(used_roles: set[str]) -> pa.DataFrameSchema:
     )
 
 
-def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
+def target_schema(stored_roles: pd.Series) -> pa.DataFrameSchema:
     return pa.DataFrameSchema(
         {
             "key": pa.Column(str, unique=True),
@@ -49,8 +49,7 @@ def target_schema(stored_roles: set[str]) -> pa.DataFrameSchema:
             "role": pa.Column(
                 str,
                 pa.Check(
-                    lambda roles: _split(roles) <= stored_roles,
-                    element_wise=True,
+                    lambda roles: ~roles.index.to_series().isin(_unstored(roles, stored_roles)),
                     error="its source is stored",
                 ),
             ),
@@ -65,8 +64,12 @@ def violations(source_rows: Iterable[Any], target_rows: Iterable[Any]) -> list[s
     source, target = _table(source_rows), _table(target_rows)
     found: list[str] = []
     for name, table, schema in [
-        ("source", source, source_schema(set().union(*map(_split, target["role"])))),
-        ("target", target, target_schema(set(source["role"]))),
+        (
+            "source",
+            source,
+            source_schema(_each(target["role"])),
+        ),
+        ("target", target, target_schema(source["role"])),
     ]:
         try:
             schema.validate(table, lazy=True, inplace=True)
@@ -77,12 +80,25 @@ def violations(source_rows: Iterable[Any], target_rows: Iterable[Any]) -> list[s
     return found
 
 
-def _split(roles: str) -> set[str]:
-    return set(roles.split(ROLE_SEPARATOR)) - {""}
+def _each(roles: pd.Series) -> pd.Series:
+    """With a row for each role of an output that joins several, and none for zeros."""
+    joins = roles.str.contains(ROLE_SEPARATOR, regex=False)
+    apart = roles[joins].str.split(ROLE_SEPARATOR, regex=False).explode().astype(roles.dtype)
+    return pd.concat([roles[~joins & (roles != "")], apart])
+
+
+def _unstored(roles: pd.Series, stored_roles: pd.Series) -> pd.Index:
+    each = _each(roles)
+    return each.index[~each.isin(stored_roles)]
 
 
 def _table(rows: Iterable[Any]) -> pd.DataFrame:
     """Built in batches, since rows take several times the memory of the table."""
-    remaining = iter(rows)
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # few differ, so rows share them
+
+    def shared(value: Any) -> Any:
+        return shapes.setdefault(tuple(value), tuple(value)) if isinstance(value, list) else value
+
+    remaining = ({column: shared(value) for column, value in row.items()} for row in rows)
     batches = iter(lambda: list(islice(remaining, 2000)), [])
     return pd.concat(map(pd.DataFrame, batches), ignore_index=True)
