@@ -6,12 +6,7 @@ Transformers 4.57 leaves YaRN's gain out of this class's scores, so it goes into
 from dataclasses import replace
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-    require_even_heads,
-)
+from unshard.families.family import Config, Family, first, require_even_heads
 from unshard.families.ops import experts, latent_attention, mlp, rope
 from unshard.sources.model import Model
 from unshard.sources.ops.experts import Experts, Groups, Router

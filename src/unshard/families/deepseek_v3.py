@@ -3,12 +3,7 @@
 import math
 
 from unshard.families import decoder, deepseek_v2
-from unshard.families.family import (
-    Config,
-    Family,
-    Unfit,
-    first,
-)
+from unshard.families.family import Config, Family, Unfit, first
 from unshard.families.ops import experts, rope
 from unshard.sources.model import Model
 from unshard.sources.ops.experts import Router

@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder
-from unshard.families.family import (
-    ACTIVATIONS,
-    Config,
-    Family,
-)
+from unshard.families.family import ACTIVATIONS, Config, Family
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Embedding, Model, Norm
 

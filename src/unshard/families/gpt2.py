@@ -3,13 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder
-from unshard.families.family import (
-    BlockNames,
-    Config,
-    Family,
-    Names,
-    require_even_heads,
-)
+from unshard.families.family import BlockNames, Config, Family, Names, require_even_heads
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Embedding, Model, Norm
 from unshard.sources.ops.attention import KEY, QUERY, VALUE, Attention

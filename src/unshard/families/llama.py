@@ -3,12 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-    require_even_heads,
-)
+from unshard.families.family import Config, Family, first, require_even_heads
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.attention import Attention

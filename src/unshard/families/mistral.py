@@ -1,10 +1,7 @@
 """Mistral: the Llama layout with one sliding window for all layers."""
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-)
+from unshard.families.family import Config, Family
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 

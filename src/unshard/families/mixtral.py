@@ -1,11 +1,7 @@
 """Mixtral: Mistral with experts, whose chosen shares sum to one."""
 
 from unshard.families import decoder, mistral
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-)
+from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.experts import Experts, Router

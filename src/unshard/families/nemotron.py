@@ -1,11 +1,7 @@
 """Nemotron: LayerNorm that adds one to its weight, an ungated MLP, and partial rope."""
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-)
+from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model, Norm
 from unshard.sources.ops.attention import Attention

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-)
+from unshard.families.family import Config, Family
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.attention import Attention

@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder, qwen3_moe
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-)
+from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, experts, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.attention import Attention

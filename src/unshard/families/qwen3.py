@@ -1,11 +1,7 @@
 """Qwen3: Qwen2's windows, with an RMSNorm on each query and key head."""
 
 from unshard.families import decoder, qwen2
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-)
+from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.attention import Attention

@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder, qwen3
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-)
+from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model, Op
 from unshard.sources.ops.experts import Experts, Router

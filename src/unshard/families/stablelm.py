@@ -1,12 +1,7 @@
 """StableLM: LayerNorm, a gated MLP, and partial rope."""
 
 from unshard.families import decoder
-from unshard.families.family import (
-    Config,
-    Family,
-    first,
-    require_even_heads,
-)
+from unshard.families.family import Config, Family, first, require_even_heads
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model, Norm
 from unshard.sources.ops.attention import Attention
