@@ -10,7 +10,7 @@ from unshard.weights.rules import Expression
 
 Config = dict[str, Any]  # as a family states it, a value from the checkpoint is `Cited`
 Edit = Callable[[Role, Expression], Expression]
-O = TypeVar("O", bound=Op)  # noqa: E741
+AnOp = TypeVar("AnOp", bound=Op)
 
 ACTIVATIONS: dict[Activation, str] = {
     "gelu": "gelu",
@@ -78,7 +78,7 @@ class Family:
     loads_qwens_tokenizer: bool = False  # in Transformers 5, whatever the files say
 
 
-def first(model: Model, kind: type[O]) -> O:
+def first(model: Model, kind: type[AnOp]) -> AnOp:
     if not (ops := model.ops(kind)):
         raise Unfit(f"needs {kind.__name__}")
     return ops[0]

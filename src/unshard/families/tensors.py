@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from unshard.containers.tensor import Shape
 from unshard.discovery import import_all
-from unshard.families.choice import Fit
 from unshard.families.family import Names
+from unshard.families.fit import Fit
 from unshard.families.scope import Scope, Weight, weights
 from unshard.sources.model import Block, Model
 from unshard.sources.roles import (

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from unshard.parity.comparison import Comparison
 
-O = TypeVar("O", bound=Op)  # noqa: E741
+AnOp = TypeVar("AnOp", bound=Op)
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Context:
     candidate_rows: list[int] | None = None
 
 
-class Branch(ABC, Generic[O]):
+class Branch(ABC, Generic[AnOp]):
     by_op: ClassVar[dict[type[Op], type[Branch[Any]]]] = {}
     keeps_a_cache: ClassVar[bool] = False
     loudness = 1.0  # noise is made this many times louder after the first norm, to reach a cap
@@ -46,7 +46,7 @@ class Branch(ABC, Generic[O]):
 
     def __init__(self, owner: Owner, block: Block, weights: SourceWeights) -> None:
         self.owner, self.block, self.weights = owner, block, weights
-        self.op = cast(O, block.op)
+        self.op = cast(AnOp, block.op)
 
     def __call__(
         self, x: torch.Tensor, context: Context, gain: torch.Tensor | float = 1.0

@@ -1,8 +1,8 @@
 """The math of a model, as a tree of frozen values in words that belong to no framework."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from unshard.sources.roles import Owner
 
@@ -26,6 +26,13 @@ class Node:
         """The field `name` with its origin, or a value that was derived from it."""
         origin = self.origins.get(name, "follows from the class")
         return Cited(getattr(self, name) if value is ... else value, origin)
+
+    def but(self, **changes: Any) -> Self:
+        """With other values. Those that are `Cited` bring their origins."""
+        cited = {name: value for name, value in changes.items() if isinstance(value, Cited)}
+        origins = {**self.origins, **{name: value.origin for name, value in cited.items()}}
+        values = changes | {name: value.value for name, value in cited.items()}
+        return replace(self, **values, origins=origins)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +84,7 @@ class Head(Node):
     cap: float | None = None  # logits = cap * tanh(logits / cap)
 
 
-O = TypeVar("O", bound=Op)  # noqa: E741
+AnOp = TypeVar("AnOp", bound=Op)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +101,23 @@ class Model(Node):
             for block in stack.blocks:
                 yield Owner(name, block.layer, block.op.kind), block
 
-    def ops(self, kind: type[O]) -> list[O]:
+    def ops(self, kind: type[AnOp]) -> list[AnOp]:
         return [block.op for _, block in self.blocks() if isinstance(block.op, kind)]
+
+    def with_blocks(self, change: Callable[[Block], Block]) -> "Model":
+        stacks = {
+            n: replace(s, blocks=tuple(map(change, s.blocks))) for n, s in self.stacks.items()
+        }
+        return replace(self, stacks=stacks)
+
+    def with_ops(self, kind: type[AnOp], change: Callable[[AnOp, int], Op]) -> "Model":
+        """`change` gets each op of that kind, and its layer."""
+
+        def changed(block: Block) -> Block:
+            op = block.op
+            return replace(block, op=change(op, block.layer)) if isinstance(op, kind) else block
+
+        return self.with_blocks(changed)
 
     def label(self, owner: Owner) -> str:
         """A block's name in messages."""

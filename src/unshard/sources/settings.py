@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from unshard.errors import Causes, Refusal
-from unshard.sources.model import Node
+from unshard.sources import references
+from unshard.sources.model import Cited
+from unshard.sources.references import is_placeholder
 
 T = TypeVar("T")
-N = TypeVar("N", bound=Node)
 Keys = str | tuple[str, ...]  # several spellings of one setting, which may not disagree
 REQUIRED: Any = object()
 MOST_OF_A_KIND = 10_000  # layers, or experts in a layer
-_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Settings:
         return other
 
     @contextmanager
-    def replaced(self, values: Mapping[str, Any]) -> Iterator[None]:
+    def replaced(self, **values: Any) -> Iterator[None]:
         """For keys that the layers in use ignore, or give a meaning of their own."""
         stored, self.values = self.values, {**self.values, **values}
         try:
@@ -95,7 +95,7 @@ class Settings:
         """Of keys that each fall back on the next, the one to read."""
         self._asked.update(keys)
         given = (k for k in keys if k in self.supplied.stated)
-        held = (k for k in keys if self._resolve(self.values, k.split("."), 0) is not None)
+        held = (k for k in keys if self._held(k) is not None)
         return next(held, None) or next(given, keys[-1])
 
     def number(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> float:
@@ -119,7 +119,7 @@ class Settings:
     def at_least(self, name: str, *keys: str) -> int:
         """The first of `keys` that is held, unless `--set name` raises it."""
         key, stated = self.first_held(*keys), self.supplied.stated.get(name)
-        held = self._resolve(self.values, [key], 0)
+        held = self._held(key)
         if not (type(stated) is int and isinstance(held, int | float)):
             return self.integer(key)
         if not held <= stated < 1 << 31:
@@ -128,7 +128,7 @@ class Settings:
                 "may only be raised, to a usual size."
             )
         self._used_statements.add(name)
-        self.cite(f"--set {name} = {stated}")
+        self.add_origin(f"--set {name} = {stated}")
         return stated
 
     def within_limit(self, key: str, count: int) -> int:
@@ -171,9 +171,13 @@ class Settings:
         if text not in self.notes:
             self.notes.append(text)
 
-    def cite(self, origin: str) -> None:
+    def add_origin(self, origin: str) -> None:
         """For a value that comes from no setting."""
         self._trail.append(origin)
+
+    def cited(self, value: object) -> Cited:
+        """A value that has just been read."""
+        return Cited(value, self.take_origin())
 
     def take_origin(self) -> str:
         """Where the values read since the last call came from."""
@@ -197,7 +201,7 @@ class Settings:
     def _find(self, keys: Keys, strict: bool = True) -> tuple[Any, str]:
         keys = (keys,) if isinstance(keys, str) else keys
         self._asked.update(keys)
-        held = [(key, self._resolve(self.values, key.split("."), 0)) for key in keys]
+        held = [(key, self._held(key)) for key in keys]
         held = [(key, value) for key, value in held if value is not None]
         held.sort(key=lambda pair: is_placeholder(pair[1]))
         key, value = next(iter(held), (keys[0], None))
@@ -227,59 +231,13 @@ class Settings:
             return given, f"the given config.json: {key} = {show(given)}"
         return value, f"{self.file}: {key} = {show(value)}"
 
-    def _resolve(self, tree: Any, path: list[str], depth: int) -> Any:
-        """Follows OmegaConf's references to other keys. Resolvers such as oc.env stay text."""
-        node = tree
-        for index, name in enumerate(path):
-            node = node.get(name) if isinstance(node, Mapping) else None
-            if isinstance(node, str) and depth < 5 and (match := _REFERENCE.fullmatch(node)):
-                dots, target = len(match[1]), match[2].split(".")
-                if dots:
-                    starts = [(tree, path[: max(0, index + 1 - dots)] + target)]
-                else:
-                    inside = target[1:] if target[0] in ("model", "cfg") else target
-                    starts = [(self._root, target), (self.values, inside)]
-                self._asked.update(route[0] for _, route in starts)
-                found = (self._resolve(start, route, depth + 1) for start, route in starts)
-                node = next((value for value in found if value is not None), node)
-            if isinstance(node, str) and node.startswith("${"):
-                break
-        return node
+    def _held(self, key: str) -> Any:
+        return references.follow(self.values, self._root, key.split("."), self._asked)
 
     def _wrong(self, keys: Keys, value: Any, expected: str, placeholder: T) -> T:
         if value is not None:
             self.refuse(f"{_first(keys)} is {show(value)}, which is not {expected}.")
         return placeholder
-
-
-class Findings(dict[str, Any]):
-    """The fields of a node, as they are found. Storing one notes the settings just read."""
-
-    def __init__(self, settings: Settings, keep_origin: bool = False) -> None:
-        """With `keep_origin`, the settings that were just read count for the first field."""
-        super().__init__()
-        self.origins: dict[str, str] = {}
-        self._settings = settings
-        if not keep_origin:
-            settings.take_origin()
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        self.origins[name] = self._settings.take_origin()
-
-    def put(self, origin: str, **values: Any) -> None:
-        self._settings.take_origin()
-        self.update(values)
-        self.origins.update(dict.fromkeys(values, origin))
-
-    def take(self, node: Node, *names: str, **renamed: str) -> None:
-        """Copies fields of another node, with their origins."""
-        for name, theirs in ({name: name for name in names} | renamed).items():
-            cited = node.cite(theirs)
-            self.put(cited.origin, **{name: cited.value})
-
-    def build(self, kind: type[N]) -> N:
-        return kind(**self, origins=self.origins)
 
 
 def section(value: object, name: str) -> dict[str, Any]:
@@ -300,10 +258,6 @@ def show(value: Any) -> str:
         return json.dumps(value, default=repr, ensure_ascii=False)[:120]
     except (TypeError, ValueError, RecursionError):
         return "unreadable"
-
-
-def is_placeholder(value: object) -> bool:
-    return isinstance(value, str) and (value == "???" or value.startswith("${"))
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -1,6 +1,6 @@
 """The math of Megatron-LM's `args`, which changes its meaning from one release to the next."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unshard.sources.megatron import gpt_model
 from unshard.sources.model import Activation, Model
@@ -103,7 +103,7 @@ def _rope(args: Settings, plain: Rope, release: Release) -> Rope:
 def _as_ms_swift_scales(args: Settings, plain: Rope) -> Rope:
     """ms-swift 3 keeps Transformers' dict, and replaces Megatron's frequencies by that one's."""
 
-    def number(key: str) -> Any:
+    def number(key: str) -> float:
         return args.number(f"rope_scaling.{key}")
 
     kind = args.get(("rope_scaling.rope_type", "rope_scaling.type"))
@@ -115,8 +115,8 @@ def _as_ms_swift_scales(args: Settings, plain: Rope) -> Rope:
         scaling = LinearScaling(number("factor"))
     elif kind == "llama3":
         context = args.integer("rope_scaling.original_max_position_embeddings")
-        factors = map(number, ("factor", "low_freq_factor", "high_freq_factor"))
-        scaling = Llama3Scaling(*factors, original_context=context)  # type: ignore[misc]
+        low, high = number("low_freq_factor"), number("high_freq_factor")
+        scaling = Llama3Scaling(number("factor"), low, high, context)
     elif kind != "default":
         # Its YaRN is that of the Transformers release that was installed, and those differ.
         args.refuse(

@@ -3,11 +3,12 @@
 from typing import Literal
 
 from unshard.discovery import import_all
+from unshard.sources.findings import Findings
 from unshard.sources.model import Activation, Block, Embedding, Head, Model, Norm, NormKind, Stack
 from unshard.sources.ops.attention import Attention
 from unshard.sources.ops.base import Basics, MegatronOp
 from unshard.sources.ops.mlp import Mlp
-from unshard.sources.settings import Findings, Keys, Settings
+from unshard.sources.settings import Keys, Settings
 
 Positions = Literal["rope", "yarn", "learned", "none"]
 POSITIONS: dict[str, Positions] = {

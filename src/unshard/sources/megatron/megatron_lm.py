@@ -9,6 +9,7 @@ from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import (
     arguments,
+    generation_defaults,
     gpt_tensors,
     megatron_tokenizer,
     provider,
@@ -100,7 +101,7 @@ def _finish(
     tokenizer = megatron_tokenizer.describe(
         settings, weights.folder, "" if has_args else "tokenizer."
     )
-    tokenizer = replace(tokenizer, generation=provider.generation_defaults(settings))
+    tokenizer = replace(tokenizer, generation=generation_defaults.read(settings))
     sizes = Parallelism()
     if isinstance(weights, RankFiles):
         sizes = Parallelism(

@@ -5,6 +5,7 @@ import numpy as np
 from unshard.containers import dtypes
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
+from unshard.sources.findings import Findings
 from unshard.sources.megatron import gpt_model, nemo1_layers
 from unshard.sources.megatron.stock_settings import refuse_other_math
 from unshard.sources.model import Model, Norm
@@ -12,7 +13,7 @@ from unshard.sources.ops import rope
 from unshard.sources.ops.attention import Attention
 from unshard.sources.ops.base import Basics, Packing
 from unshard.sources.ops.rope import Rope
-from unshard.sources.settings import Findings, Settings
+from unshard.sources.settings import Settings
 
 EXACT_ROPE = "exact_rope_frequencies"
 _NORMS = {"layernorm": "LayerNorm", "layernorm1p": "LayerNorm", "rmsnorm": "RMSNorm"}
@@ -38,7 +39,7 @@ def read_model(settings: Settings) -> tuple[Model, Packing]:
         for key in ("softmax_scale", "attn_logit_softcapping", "multi_latent_attention"):
             settings.require_off(key, why="It needs mcore_gpt.")
     nemo1_layers.refuse_other_layers(settings, "")
-    with settings.replaced({} if core else dict.fromkeys(_ONLY_IN_CORE)):
+    with settings.replaced(**{} if core else dict.fromkeys(_ONLY_IN_CORE)):
         model = _read_layers(settings, core)
     return model, Packing() if core else nemo1_layers.read_packing(settings, "")
 

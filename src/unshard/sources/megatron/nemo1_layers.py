@@ -1,9 +1,10 @@
 """The settings of NeMo 1.x's own transformer layer, which its GPT and T5 share."""
 
+from unshard.sources.findings import Findings
 from unshard.sources.megatron.gpt_model import as_computed
 from unshard.sources.model import Activation
 from unshard.sources.ops.base import Packing
-from unshard.sources.settings import Findings, Settings
+from unshard.sources.settings import Settings
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

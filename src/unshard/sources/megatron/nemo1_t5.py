@@ -8,6 +8,7 @@ from unshard.containers import dtypes
 from unshard.containers.tensor import Tensor
 from unshard.errors import some
 from unshard.sources.checkpoint import Inventory
+from unshard.sources.findings import Findings
 from unshard.sources.megatron import naming, nemo1_layers
 from unshard.sources.megatron.stores import Parallelism, RankTensors
 from unshard.sources.model import Block, Embedding, Head, Model, Norm, Stack
@@ -15,7 +16,7 @@ from unshard.sources.ops.attention import POSITION_BIAS, Attention, CrossAttenti
 from unshard.sources.ops.base import Packing
 from unshard.sources.ops.mlp import Mlp
 from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, Arrangement, Owner, Role
-from unshard.sources.settings import Findings, Settings, show
+from unshard.sources.settings import Settings, show
 
 STACKS = ("encoder", "decoder")
 _WRAPPERS = re.compile(r"^(enc_dec_model\.|module\.)+")

@@ -8,7 +8,13 @@ from unshard.containers.documents import read_typed_json, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
-from unshard.sources.megatron import chat_template, gpt_tensors, provider, stored_sizes
+from unshard.sources.megatron import (
+    chat_template,
+    generation_defaults,
+    gpt_tensors,
+    provider,
+    stored_sizes,
+)
 from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
 from unshard.sources.megatron.stock_settings import refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism
@@ -52,7 +58,7 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
 def _generation_defaults(settings: Settings, context: Place) -> dict[str, Any]:
     """NeMo has Transformers save them, and keeps only a reference in model.yaml."""
     file = context / "artifacts" / "generation_config.json"
-    return read_typed_json(file) if file.is_file() else provider.generation_defaults(settings)
+    return read_typed_json(file) if file.is_file() else generation_defaults.read(settings)
 
 
 def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Padding
-from unshard.sources.megatron import gemma, gpt_model
+from unshard.sources.megatron import gpt_model
 from unshard.sources.megatron.stock_settings import refuse_other_math
+from unshard.sources.megatron.variants import variant
 from unshard.sources.model import Activation, Model
 from unshard.sources.ops import rope
 from unshard.sources.ops.base import Basics
@@ -17,14 +19,13 @@ from unshard.sources.settings import Settings, section, show
 # A class can add math that no key shows, so only those that we have read are accepted.
 _KNOWN_CLASS = re.compile(
     r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?"
-    r"|(Code)?Gemma[23]?|Qwen(2|25|3)(MoE)?|MLA|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
-    r"(Model|(Model)?(Config|Provider))(\d\w*)?"
+    r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
+    r"(Model|(Model)?(Config|Provider))(\d\w*)?|Gemma[23]Model"
 )
 _KNOWN_LAYERS = re.compile(
     r"(default|local|transformer_engine|modelopt_transformer)_layer_spec"
     r"|get_(gpt_layer_(local|with_transformer_engine)|(gpt|deepseek)_decoder_block)_spec"
 )
-_VARIANTS = {"gemma2": gemma.gemma2, "gemma3": gemma.gemma3}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "openai_gelu": "gelu_tanh",
@@ -32,14 +33,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "relu": "relu",
     "squared_relu": "relu2",
-}
-_GENERATION_DEFAULTS = {
-    **{"max_length": 20, "top_k": 50, "use_cache": True},
-    **dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "diversity_penalty"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"), 1),
-    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty"), 1),
-    "encoder_repetition_penalty": 1,
 }
 
 
@@ -83,22 +76,20 @@ def read_model(
     settings: Settings, classes: list[str], other_yarn: Callable[[Rope], Rope] | None = None
 ) -> Model:
     """`other_yarn` gives YaRN's settings, where this config has none."""
-    for name in classes:
-        if not _KNOWN_CLASS.fullmatch(name):
-            settings.refuse(f"The model class {name!r} is not known. It may add math of its own.")
+    read_plain = partial(_read_plain, settings, classes, other_yarn)
     layers = settings.peek("transformer_layer_spec")
-    own_layers = next((name for name in _VARIANTS if name in classes[0].lower()), None)
-    if own_layers:
-        why = f"{classes[0]} is only known with its own layers."
-        settings.require_off("transformer_layer_spec", f"{own_layers}_layer_spec", why=why)
-        variant = _VARIANTS[own_layers](settings)
-        with settings.replaced(variant.hidden_keys):
-            return variant.adjust(_read_plain(settings, classes, other_yarn))
-    if layers and not _KNOWN_LAYERS.fullmatch(str(layers)):
+    own = variant.find(classes[0], layers)
+    for name in classes[1:] if own else classes:
+        if not _KNOWN_CLASS.fullmatch(name):
+            with_layers = f" with the layers {layers}" if layers else ""
+            settings.refuse(
+                f"The model class {name!r} is not known{with_layers}. It may add math of its own."
+            )
+    if not own and layers and not _KNOWN_LAYERS.fullmatch(str(layers)):
         settings.refuse(
             f"transformer_layer_spec is {layers}, a custom layer whose math is unknown."
         )
-    return _read_plain(settings, classes, other_yarn)
+    return own.read(settings, read_plain) if own else read_plain()
 
 
 def _read_plain(
@@ -120,26 +111,23 @@ def _read_plain(
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
     positions = settings.choice("position_embedding_type", "learned_absolute", gpt_model.POSITIONS)
     found["learned_positions"] = has_table = positions == "learned"
-    lengths: tuple[str, ...] = (
-        ("seq_length",) if has_table else ("max_position_embeddings", "seq_length")
-    )
-    if settings.peek("multi_latent_attention") and _is_longer(settings, *lengths[::-1]):
-        lengths = ("seq_length",)  # the other key is then YaRN's original length
-    found["context"] = gpt_model.read_context(settings, has_table, *lengths)
+    found["context"] = gpt_model.read_context(settings, has_table, *_lengths(settings, has_table))
     if positions in ("rope", "yarn"):
         found["rope"] = _rope(settings, classes, positions == "yarn", other_yarn)
     else:
         found.put(found.origins["learned_positions"], rope=None)
     is_gemma = any("Gemma" in name for name in classes)
-    settings.cite(f"the class {classes[0]}")
+    settings.add_origin(f"the class {classes[0]}")
     model = gpt_model.build(settings, found.build(Basics), scales_embedding=is_gemma)
     refuse_other_math(settings, "model_config", model)
     return model
 
 
-def _is_longer(settings: Settings, *keys: str) -> bool:
-    first, *others = (settings.as_stored().count(key) for key in keys)
-    return all(first > other for other in others)
+def _lengths(settings: Settings, has_table: bool) -> tuple[str, ...]:
+    keys = ("max_position_embeddings", "seq_length")
+    if settings.peek("multi_latent_attention"):  # the first may then be YaRN's original length
+        return (max(keys, key=settings.as_stored().count),)
+    return keys[1:] if has_table else keys
 
 
 def read_padding(settings: Settings) -> Padding:
@@ -149,25 +137,6 @@ def read_padding(settings: Settings) -> Padding:
         outright=settings.count("vocab_size") or None,
         setting="vocab_size",
     )
-
-
-def generation_defaults(settings: Settings) -> dict[str, Any]:
-    """Those of the Transformers model that the run started from. The dump lists every field."""
-    saved = settings.peek(settings.first_held("generation_config.config_dict", "generation_config"))
-    return {
-        str(key): value
-        for key, value in (saved.items() if isinstance(saved, dict) else ())
-        if _is_json(value)
-        and value is not False
-        and value != _GENERATION_DEFAULTS.get(key)
-        and not re.search("assistant|lookbehind|pretrained|_name$", str(key))
-    }
-
-
-def _is_json(value: object) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_json, value))
-    return isinstance(value, str | int | float)
 
 
 def _rope(

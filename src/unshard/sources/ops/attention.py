@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from unshard.sources.findings import Findings
 from unshard.sources.model import Node, Norm
 from unshard.sources.ops import rope
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing, is_on_in_layer
 from unshard.sources.ops.rope import Rope
 from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, Part
-from unshard.sources.settings import Findings, Settings, show
+from unshard.sources.settings import Settings, show
 
 QUERY, KEY, VALUE = Part("query"), Part("key"), Part("value")
 QUERY_NORM, KEY_NORM = Part("query_norm"), Part("key_norm")
@@ -100,8 +101,7 @@ class CrossAttention(Attention):
 
 
 def lacks_rope(settings: Settings, basics: Basics, layer: int) -> bool:
-    ends_period = lambda period: (layer + 1) % period == 0  # noqa: E731
-    return bool(is_on_in_layer(settings, "no_rope_freq", basics.layers, layer, ends_period))
+    return bool(is_on_in_layer(settings, "no_rope_freq", basics.layers, layer, "last"))
 
 
 def read_window(settings: Settings, basics: Basics, layer: int) -> int | None:
@@ -109,13 +109,8 @@ def read_window(settings: Settings, basics: Basics, layer: int) -> int | None:
         case None | [-1, 0] | [-1, -1]:
             return None
         case [int(earlier), 0] if earlier >= 0:
-            has_window = is_on_in_layer(
-                settings,
-                "window_attn_skip_freq",
-                basics.layers,
-                layer,
-                every=lambda period: (layer + 1) % period != 0,
-            )
+            key = "window_attn_skip_freq"
+            has_window = is_on_in_layer(settings, key, basics.layers, layer, "not last")
             return None if has_window is False else earlier + 1
     settings.refuse(
         f"window_size is {show(window)}. Only [n, 0] converts: Transformers never looks ahead."

@@ -1,7 +1,6 @@
 """What an op needs in order to be read from a Megatron checkpoint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
@@ -68,14 +67,19 @@ class MegatronOp(Op, ABC):
 
 
 def is_on_in_layer(
-    settings: Settings, key: str, layers: int, layer: int, every: Callable[[int], bool]
+    settings: Settings,
+    key: str,
+    layers: int,
+    layer: int,
+    of_a_period: Literal["first", "last", "not last"],
 ) -> bool | None:
-    """Reads a list with a 0 or 1 for each layer, or a period, which `every` is asked about."""
-    if settings.peek(key) is None:
+    """Reads a list with a 0 or 1 for each layer, or the length of a period."""
+    if not settings.peek(key):
         return None
     match pattern := settings.get(key):
-        case int() if pattern >= 0:
-            return every(pattern) if pattern else None
+        case int() if pattern > 0:
+            is_first, is_last = layer % pattern == 0, (layer + 1) % pattern == 0
+            return {"first": is_first, "last": is_last, "not last": not is_last}[of_a_period]
         case list() if len(pattern) == layers and all(entry in (0, 1) for entry in pattern):
             return bool(pattern[layer])
     settings.refuse(

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+from unshard.sources.findings import Findings
 from unshard.sources.model import Node
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing, is_on_in_layer
 from unshard.sources.ops.mlp import NORM_KEYS, Mlp
 from unshard.sources.roles import NORM_BEFORE, Part
-from unshard.sources.settings import Findings, Settings, show
+from unshard.sources.settings import Settings, show
 
 ROUTER, CHOICE_BIAS, SHARED_GATE = Part("router"), Part("choice_bias"), Part("shared_gate")
 SHARED = "shared"  # stands for the shared expert's number
@@ -47,8 +48,7 @@ class Experts(MegatronOp):
     def replaces_the_usual(cls, settings: Settings, layers: int, layer: int) -> bool:
         if not settings.count(COUNT_KEYS):
             return False
-        starts_period = lambda period: layer % period == 0  # noqa: E731
-        return is_on_in_layer(settings, "moe_layer_freq", layers, layer, starts_period) is not False
+        return is_on_in_layer(settings, "moe_layer_freq", layers, layer, "first") is not False
 
     @classmethod
     def read(cls, settings: Settings, basics: Basics, layer: int) -> Self:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from unshard.sources.findings import Findings
 from unshard.sources.model import Norm
 from unshard.sources.ops import attention
 from unshard.sources.ops.attention import QUERY
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing
 from unshard.sources.ops.rope import Rope, YarnScaling, read_gain, read_plain, require_pairs
 from unshard.sources.roles import NORM_BEFORE, OUTPUT, Arrangement, Part
-from unshard.sources.settings import REQUIRED, Findings, Settings
+from unshard.sources.settings import REQUIRED, Settings
 
 QUERY_LATENT, QUERY_LATENT_NORM = Part("query_latent"), Part("query_latent_norm")
 LATENT, LATENT_NORM = Part("latent"), Part("latent_norm")

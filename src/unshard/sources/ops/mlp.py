@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from unshard.sources.findings import Findings
 from unshard.sources.model import Activation
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing
 from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, Part
-from unshard.sources.settings import Findings, Settings
+from unshard.sources.settings import Settings
 
 GATE, UP = Part("gate"), Part("up")
 NORM_KEYS = (

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+from unshard.sources.findings import Findings
 from unshard.sources.model import Node
-from unshard.sources.settings import Findings, Settings, show
+from unshard.sources.settings import Settings, show
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from unshard.containers.place import Place
 from unshard.errors import Causes
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
+from unshard.sources.findings import Findings
 from unshard.sources.save_names import is_save, step_number
-from unshard.sources.settings import Findings, Settings, Supplied
+from unshard.sources.settings import Settings, Supplied
 from unshard.sources.t5x import arrays, network, t5_model, tensors
 from unshard.sources.t5x.gin import Gin
 

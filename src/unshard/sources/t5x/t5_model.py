@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
+from unshard.sources.findings import Findings
 from unshard.sources.model import Activation, Block, Embedding, Head, Model, Norm, Op, Stack
 from unshard.sources.ops.attention import (
     POSITION_BIAS,
@@ -15,7 +16,7 @@ from unshard.sources.ops.attention import (
 )
 from unshard.sources.ops.mlp import GATE, Mlp
 from unshard.sources.roles import EMBEDDING, HEAD, OUTPUT, Owner, Role
-from unshard.sources.settings import Findings, Settings, show
+from unshard.sources.settings import Settings, show
 
 _ARRAYS = "the arrays"
 # Flax's gelu is the tanh form.
