@@ -209,6 +209,45 @@ def test_transformer_engine_computes_the_tanh_gelu(key, with_args, tmp_path):
         activation(transformer_impl="local", **{key: True})
 
 
+def test_an_activation_with_a_bound_argument(tmp_path):
+    name, gelu = "gpt-gemma-nemo2", {"_target_": "torch._C._nn.gelu", "_partial_": True}
+    tanh = sources.with_model_settings(
+        name, tmp_path / "a", {"activation_func": gelu | {"approximate": "tanh"}}
+    )
+    assert unshard.inspect(tanh).config == unshard.inspect(case(name).source).config
+    other = sources.with_model_settings(
+        name, tmp_path / "b", {"activation_func": gelu | {"slope": 2}}
+    )
+    with pytest.raises(unshard.Refusal, match="gelu with slope"):
+        unshard.inspect(other)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"_target_": "fork.GPTConfig"},
+        {"activation_func": {"_target_": "fork.silu"}},
+        {"transformer_layer_spec": {"_target_": "fork.default_layer_spec"}},
+    ],
+    ids=str,
+)
+def test_a_forks_code_under_a_stock_name(change, tmp_path):
+    with pytest.raises(unshard.Refusal, match=r"fork\."):
+        unshard.inspect(sources.with_model_settings(NEMO2, tmp_path, change))
+
+
+@pytest.mark.parametrize("change", [{"softmax_scale": 1e-200}, {"mscale_all_dim": 1e200}], ids=str)
+def test_a_number_of_no_usual_size(change, tmp_path):
+    with pytest.raises(unshard.Refusal, match="usual size"):
+        unshard.inspect(sources.with_model_settings("gpt-deepseek3-bridge", tmp_path, change))
+
+
+def test_a_refusal_does_not_quote_free_text(with_args):
+    with pytest.raises(unshard.Refusal, match="yaml_cfg is set") as refusal:
+        unshard.inspect(with_args(yaml_cfg='{"token": "hunter2"}'), ignore_settings=None)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_the_optimizers_of_a_chain_are_left_out_at_any_depth(with_args, tmp_path):
     common = torch.load(with_args() / "common.pt", weights_only=False)
     state = sources.stored_tensors(LLAMA.folder.name)

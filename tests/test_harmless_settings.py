@@ -35,7 +35,9 @@ def test_mrope_on_text_is_rope(tmp_path):
 
 
 @pytest.mark.parametrize("placeholder", ["???", "${multiply:4,${.hidden_size}}"])
-@pytest.mark.parametrize("key", ["ffn_hidden_size", "hidden_size", "num_layers", "kv_channels"])
+@pytest.mark.parametrize(
+    "key", ["ffn_hidden_size", "hidden_size", "num_layers", "kv_channels", "num_query_groups"]
+)
 @pytest.mark.parametrize(
     ("name", "section"),
     [
@@ -124,7 +126,12 @@ def as_nemo_2(name, folder, config_class, model_class, changes):
 @pytest.mark.parametrize(
     ("name", "config_class", "model_class", "changes"),
     [
-        ("gpt-gemma3-bridge", "Gemma3Config1B", "Gemma3Model", {"window_size": 7}),
+        (
+            "gpt-gemma3-bridge",
+            "Gemma3Config1B",
+            "Gemma3Model",
+            {"window_size": 7, "qk_layernorm": False},
+        ),
         ("gpt-deepseek3-bridge", "DeepSeekV3Config", "DeepSeekModel", {}),
     ],
 )
@@ -160,8 +167,28 @@ def test_keys_that_fit_no_release_need_it_stated(tmp_path):
     with pytest.raises(unshard.Refusal, match="--set megatron_bridge_release"):
         unshard.inspect(source)
     assert (
-        unshard.inspect(source, set={"megatron_bridge_release": 0.3}).config["sliding_window"] == 9
+        unshard.inspect(source, set={"megatron_bridge_release": "0.3.1"}).config["sliding_window"]
+        == 9
     )
+
+
+def test_keys_that_tell_the_release_are_not_overruled():
+    with pytest.raises(unshard.Refusal, match="--set megatron_bridge_release"):
+        unshard.inspect(case("gpt-gemma3-bridge").source, set={"megatron_bridge_release": 0.3})
+
+
+def test_gemmas_config_in_another_model_class(tmp_path):
+    source = as_nemo_2("gpt-gemma2-bridge", tmp_path, "Gemma2Config9B", "GPTModel", {})
+    with pytest.raises(unshard.Refusal, match="Gemma2Config9B runs in GPTModel"):
+        unshard.inspect(source)
+
+
+@pytest.mark.parametrize("name", ["MistralNeMo2407Config12B", "Llama31NemotronNano8BConfig"])
+def test_stock_classes_that_only_set_sizes(name, tmp_path):
+    changes = {"_target_": NEMO_CLASSES + name, "rope_scaling": False}
+    assert unshard.inspect(
+        sources.with_model_settings("gpt-mistral-nemo2", tmp_path, changes)
+    ).config
 
 
 def test_latent_attention_before_core_0_14_has_other_keys_for_yarn(tmp_path):

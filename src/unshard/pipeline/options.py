@@ -42,6 +42,7 @@ class Options:
         normalize("expect", os.fspath(self.expect) if self.expect else None)
         if isinstance(self.ignore_settings, str):
             raise UsageError(f"ignore_settings is a list of names: [{self.ignore_settings}].")
+        normalize("ignore_settings", list(self.ignore_settings or ()))
         if self.dtype is not None:
             name = str(self.dtype).lower().removeprefix("torch.")
             if name not in _DTYPES:

@@ -1,7 +1,6 @@
 """A training config, read key by key: typed, with defaults, and with each value's origin."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -101,11 +100,11 @@ class Settings:
     def number(self, keys: Keys, default: Any = REQUIRED, *, assumed: bool = False) -> float:
         value = self.get(keys, default, assumed=assumed)
         try:
-            if not isinstance(value, bool) and 0 < float(value) < math.inf:
+            if not isinstance(value, bool) and 1e-30 < float(value) < 1e30:
                 return float(value)
         except (TypeError, ValueError, OverflowError):
             pass
-        return self._wrong(keys, value, "a number above zero", 1.0)
+        return self._wrong(keys, value, "a number above zero, of a usual size", 1.0)
 
     def optional_number(self, keys: Keys) -> float | None:
         return None if self.get(keys) in (None, 0) else self.number(keys)
@@ -119,6 +118,8 @@ class Settings:
     def at_least(self, name: str, *keys: str) -> int:
         """The first of `keys` that is held, unless `--set name` raises it."""
         key, stated = self.first_held(*keys), self.supplied.stated.get(name)
+        if key != name and key in self.supplied.stated and self._held(key):
+            self.refuse(f"--set {key}: for a longer context, pass --set {name}=N.")
         held = self._held(key)
         if not (type(stated) is int and isinstance(held, int | float)):
             return self.integer(key)
@@ -162,7 +163,9 @@ class Settings:
         value = self.peek(key, default)
         if value is not None and value not in (off or (False, "", [], {})):
             reason = why or "That changes the math in a way that no supported class has."
-            self.refuse(f"{key} is {show(value)}. {reason}")
+            # Free text may hold a secret.
+            is_plain = not isinstance(value, str) or re.fullmatch(r"[\w.*|/-]*", value)
+            self.refuse(f"{key} is {show(value) if is_plain else 'set'}. {reason}")
 
     def refuse(self, cause: str) -> None:
         self.causes.append(cause)

@@ -117,7 +117,7 @@ def _as_ms_swift_scales(args: Settings, plain: Rope) -> Rope:
         context = args.integer("rope_scaling.original_max_position_embeddings")
         low, high = number("low_freq_factor"), number("high_freq_factor")
         scaling = Llama3Scaling(number("factor"), low, high, context)
-    elif kind != "default":
+    elif kind not in ("default", "mrope"):
         # Its YaRN is that of the Transformers release that was installed, and those differ.
         args.refuse(
             f"rope_scaling has the type {show(kind)}. Of ms-swift 3's, only default, linear and "

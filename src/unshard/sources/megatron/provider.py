@@ -18,7 +18,8 @@ from unshard.sources.settings import Settings, section, show
 
 # A class can add math that no key shows, so only those that we have read are accepted.
 _KNOWN_CLASS = re.compile(
-    r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo|Small3)?|Mixtral|Nemotron[34]?"
+    r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo(2407)?|Small3)?|Mixtral"
+    r"|Nemotron[34]?|Llama31Nemotron(70B|Nano8B)"
     r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
     r"(Model|(Model)?(Config|Provider))(\d\w*)?|Gemma[23]Model"
 )
@@ -57,13 +58,25 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
     for key in ("activation_func", "transformer_layer_spec"):
         if isinstance(function := values.get(key), dict):
             values[key] = class_name(function)
-            if function.get("qk_l2_norm"):  # an argument of the layer spec
-                values["qk_l2_norm"] = True
+            values |= _from_arguments(key, values[key], function)
     return values
 
 
+def _from_arguments(key: str, name: str, partial_function: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a function's bound arguments amount to."""
+    bound = {k: v for k, v in partial_function.items() if v and not re.fullmatch(r"_\w+_", str(k))}
+    if key == "transformer_layer_spec":
+        return {"qk_l2_norm": True} if "qk_l2_norm" in bound else {}
+    if name == "gelu" and bound in ({"approximate": "tanh"}, {"approximate": "none"}):
+        return {key: "fast_gelu" if bound["approximate"] == "tanh" else "gelu"}
+    return {key: f"{name} with {', '.join(map(str, bound))}"} if bound else {}
+
+
 def class_name(node: dict[str, Any]) -> str:
-    return str(node.get("_target_", "")).rpartition(".")[2]
+    """A fork's keeps its module, so that it does not pass for the stock one of that name."""
+    target = str(node.get("_target_", ""))
+    is_stock = target.partition(".")[0] in ("megatron", "nemo", "torch")
+    return target.rpartition(".")[2] if is_stock else target
 
 
 def named_class(settings: Settings, classes: list[str]) -> str:
@@ -88,6 +101,11 @@ def read_model(
     if not own and layers and not _KNOWN_LAYERS.fullmatch(str(layers)):
         settings.refuse(
             f"transformer_layer_spec is {layers}, a custom layer whose math is unknown."
+        )
+    if len({"".join(re.findall(r"Gemma[23]?", name)) for name in classes}) > 1:
+        settings.refuse(
+            f"{' runs in '.join(classes)}. Gemma's math is partly in its config's class and partly "
+            "in its model's, so only a matching pair converts."
         )
     return own.read(settings, read_plain) if own else read_plain()
 
@@ -149,6 +167,10 @@ def _rope(
         settings.require_off(factor_key, 1, why=why)
         return rope.stretched(settings, plain, _llama3(settings, classes))
     if other_yarn and not settings.peek(factor_key):
+        settings.note(
+            f"{settings.file} leaves out YaRN's settings, so they were taken from args. If a "
+            f"script changed them after parsing, pass --set {factor_key}=N and the other yarn_ keys."
+        )
         return other_yarn(plain)
     factor, mscales = settings.number(factor_key), ("yarn_mscale", "yarn_mscale_all_dim")
     amplitude = rope.yarn_gain(factor)

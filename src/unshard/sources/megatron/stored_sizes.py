@@ -24,6 +24,8 @@ def shown(ranks: list[RankTensors], settings: Settings, key: str) -> int | None:
     stack, _, name = key.rpartition(".")
     if name == "num_layers":
         return _layers(ranks, stack)
+    if name == "num_query_groups":
+        return _groups(ranks, settings)
     if name not in _AXES:
         return None
     size = _length(ranks, "" if name == "hidden_size" else stack, *_AXES[name])
@@ -32,6 +34,13 @@ def shown(ranks: list[RankTensors], settings: Settings, key: str) -> int | None:
     if name == "kv_channels" and size:
         return size // settings.integer(key.replace(name, "num_attention_heads"))
     return size
+
+
+def _groups(ranks: list[RankTensors], settings: Settings) -> int | None:
+    fused = _length(ranks, "", r"linear_qkv\.weight", -2, True)
+    queries = _length(ranks, "", *_AXES["kv_channels"])
+    heads = settings.integer("num_attention_heads")
+    return (fused - queries) * heads // (2 * queries) if fused and queries else None
 
 
 def _length(

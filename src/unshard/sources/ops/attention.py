@@ -113,6 +113,6 @@ def read_window(settings: Settings, basics: Basics, layer: int) -> int | None:
             has_window = is_on_in_layer(settings, key, basics.layers, layer, "not last")
             return None if has_window is False else earlier + 1
     settings.refuse(
-        f"window_size is {show(window)}. Only [n, 0] converts: Transformers never looks ahead."
+        f"window_size is {show(window)}. Only [n, 0] converts: n earlier tokens, no later one."
     )
     return None

@@ -4,6 +4,7 @@ Their releases give the same keys other meanings, and name no release. Other key
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -43,9 +44,11 @@ def _gemma2(settings: Settings, read_plain: ReadPlain) -> Model:
 def _gemma3(settings: Settings, read_plain: ReadPlain) -> Model:
     settings.require_off("position_embedding_type", "rope")
     settings.require_off("window_attn_skip_freq")
-    with settings.replaced(rotary_base=1, rotary_percent=1, rope_scaling=False, window_size=None):
-        model = read_plain()
     release = _release(settings)
+    plain = {"rotary_base": 1, "rotary_percent": 1, "rope_scaling": False, "window_size": None}
+    # Earlier layers have the norms on q and k whatever the config says.
+    with settings.replaced(**plain, **{"qk_layernorm": True} if release < 0.6 else {}):
+        model = read_plain()
     has_window = _pattern(settings, release, model.stacks["decoder"].layers)
     settings.take_origin()
     windowed_base, full_base = _bases(settings)
@@ -86,15 +89,16 @@ def _pattern(settings: Settings, release: float, layers: int) -> Callable[[int],
 
 def _release(settings: Settings) -> float:
     """The latest of `_FIRST_SAVED` that it is not older than."""
-    if settings.peek(_RELEASE):
-        return settings.number(_RELEASE)
     has_key = [key in settings.values for key in _FIRST_SAVED.values()]
-    if has_key[1] and not has_key[0]:
-        settings.refuse(
-            "Gemma's windows depend on the release of Megatron-Bridge, and these keys fit none. "
-            f"Pass --set {_RELEASE}=0.3, 0.4, 0.5, 0.6 or 0.8."
-        )
-    return max([0.0, *(release for i, release in enumerate(_FIRST_SAVED) if all(has_key[: i + 1]))])
+    if has_key[0] or not has_key[1]:
+        return max([0.0, *(r for i, r in enumerate(_FIRST_SAVED) if all(has_key[: i + 1]))])
+    if stated := re.match(r"0\.\d", str(settings.peek(_RELEASE))):
+        return float(stated[0])
+    settings.refuse(
+        "Gemma's windows depend on the release of Megatron-Bridge, and these keys fit none. "
+        f"Pass --set {_RELEASE}=0.3, 0.4, 0.5, 0.6 or 0.8."
+    )
+    return 0.0
 
 
 def _with_norm_after(block: Block) -> Block:
