@@ -40,7 +40,7 @@ def judge(out: Path, case: Path) -> float:
     error = (logits - recorded[..., :rows]).abs().max().item()
     if not error <= TOLERANCE:  # also NaN
         raise Wrong(f"the logits are off by {error:.1e}")
-    model.generate(input_ids=inputs["input_ids"][:1, :8], min_new_tokens=3, max_new_tokens=3)
+    _judge_cache(model, inputs["input_ids"][:1, :-4])
     if facts["tokenizer_samples"]:
         _judge_tokens(out, facts, model.generation_config.eos_token_id)
     return error
@@ -69,6 +69,17 @@ def _load(out: Path, has_encoder: bool) -> Any:
     if model.config.architectures != [type(model).__name__]:
         raise Wrong(f"{model.config.architectures} loads as {type(model).__name__}")
     return model.eval()
+
+
+def _judge_cache(model: Any, ids: torch.Tensor) -> None:
+    steps = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False}
+    steps |= {"output_logits": True, "return_dict_in_generate": True}
+    cached, plain = (
+        model.generate(ids, attention_mask=torch.ones_like(ids), use_cache=on, **steps).logits[1]
+        for on in (True, False)
+    )
+    if not (error := (cached - plain).abs().max().item()) <= TOLERANCE:
+        raise Wrong(f"with a cache, generate() is off by {error:.1e}")
 
 
 def _judge_tokens(out: Path, facts: dict[str, Any], stops: int | list[int] | None) -> None:

@@ -26,7 +26,11 @@ for folder, inputs, texts, result in json.load(sys.stdin):
     model, loading = load(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), (folder, loading)
     if model.can_generate():
-        model.generate(load_file(inputs)["input_ids"][:1, :4], min_new_tokens=2, max_new_tokens=2)
+        ids = load_file(inputs)["input_ids"][:1, :16]
+        steps = dict(attention_mask=ids * 0 + 1, min_new_tokens=3, max_new_tokens=3)
+        steps.update(do_sample=False, output_logits=True, return_dict_in_generate=True)
+        last = [model.generate(ids, use_cache=c, **steps).logits[-1] for c in (True, False)]
+        assert (last[0] - last[1]).abs().max() < 1e-4, folder
     save_file({"output": model(**load_file(inputs))[0].detach().contiguous()}, result)
     answers.append(transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids)
 print(json.dumps(answers))
@@ -66,10 +70,9 @@ MIXES = {
         "moe_router_pre_softmax": True,
         "qk_layernorm": True,
     },
-    "qwen2 moe, window, a shared expert without a gate": {
+    "qwen2 moe, a shared expert without a gate": {
         "num_moe_experts": 4,
         "moe_shared_expert_intermediate_size": 24,
-        "window_size": [5, 0],
     },
     "qwen3 moe, window, dense layers, a factor": {
         "num_moe_experts": 4,
@@ -153,6 +156,7 @@ def test_every_fixture_and_every_mix(converted, tmp_path, subtests):
     ("config", "why"),
     [
         ({"num_moe_experts": 4, "moe_router_pre_softmax": True, "kv_channels": 6}, "head_dim"),
+        ({"num_moe_experts": 4, "moe_router_pre_softmax": True, "window_size": [5, 0]}, "window"),
         (
             {"normalization": "layernorm", "activation": "gelu", "seq_len_interpolation_factor": 2},
             "rope",

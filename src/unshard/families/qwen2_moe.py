@@ -35,8 +35,7 @@ def computes(config: Config) -> Model:
 def fault_in_version_4(config: Config) -> str | None:
     if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
         return "this class ignores head_dim"
-    is_mixed = len(set(config.get("layer_types", ()))) > 1
-    return "this class has a window in all layers or in none" if is_mixed else None
+    return "this class generates wrongly past its window" if "layer_types" in config else None
 
 
 QWEN2_MOE = Family(
