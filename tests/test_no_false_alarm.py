@@ -165,6 +165,9 @@ def test_deepseek_as_other_converters_spell_it(converted, tmp_path):
     [
         ("generation_config.json", {"temperature": 0.6, "do_sample": True}, "temperature"),
         ("generation_config.json", {"max_new_tokens": 2048}, "max_new_tokens"),
+        ("generation_config.json", {"renormalize_logits": True}, "renormalize_logits"),
+        ("tokenizer_config.json", {"model_max_length": 8}, "truncates at 8"),
+        ("config.json", {"architectures": ["MistralModel"]}, "names another class"),
         ("config.json", {"max_position_embeddings": 1 << 20}, "The context is longer"),
     ],
     ids=str,
@@ -174,6 +177,17 @@ def test_other_defaults_get_a_note(file, change, words, converted, tmp_path):
     export.files[file] |= change
     verdict = unshard.verify(sources.EXAMPLE.source, export.save())
     assert verdict.passed and words in " ".join(verdict.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("gpt-llama-bridge-08", "rope_parameters"), ("gpt-gemma2-bridge", "the cap on the scores")],
+)
+def test_what_version_5_saves_and_version_4_misreads_gets_a_note(name, words, converted, tmp_path):
+    load_model(converted(name).out).save_pretrained(tmp_path / "same")
+    notes = unshard.verify(case(name).source, tmp_path / "same").notes
+    assert any("needs Transformers 5" in note and words in note for note in notes)
+    assert "needs Transformers 5" not in str(converted(name).verdict.notes)
 
 
 def test_a_chat_template_that_is_only_worded_otherwise(converted, tmp_path):

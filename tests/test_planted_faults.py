@@ -161,6 +161,29 @@ def test_a_folder_that_loads_in_another_way_is_refused(file, change, words, conv
         unshard.verify(sources.EXAMPLE.source, folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "change", "place"),
+    [
+        ("config.json", {"sliding_window": 4096}, "layer 0 attention"),
+        ("config.json", {"attention_chunk_size": 4096}, "layer 0 attention"),
+        ("config.json", {"is_causal": False}, "layer 0 attention"),
+        ("config.json", {"attn_implementation": "paged|eager"}, "how config.json loads"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "the tokenizer"),
+        (
+            "tokenizer_config.json",
+            {"model_input_names": ["input_ids", "token_type_ids"]},
+            "the tokenizer",
+        ),
+    ],
+    ids=str,
+)
+def test_a_key_that_changes_how_llama_is_used(file, change, place, converted, tmp_path):
+    name = "gpt-llama-bridge-08"
+    export = Export(converted(name).out, tmp_path / "faulty")
+    export.files[file] |= change
+    assert_caught(case(name).source, export, place)
+
+
 def test_a_fault_that_only_shows_with_a_cache(converted, monkeypatch):
     out, update = converted(sources.EXAMPLE.folder.name).out, DynamicCache.update
 

@@ -59,6 +59,10 @@ class Comparison:
     def state(self, where: Where, probe: str, fault: str) -> None:
         self.add(Check(self.label(where), probe, fault=fault))
 
+    def note_fault_in_version_4(self, fault: str) -> None:
+        if (note := f"This folder needs Transformers 5: in 4.57, {fault}.") not in self.notes:
+            self.notes.append(note)
+
     def add(self, check: Check) -> None:
         self.checks[check.block, check.probe] = check
 

@@ -4,6 +4,7 @@ A default that rules out an answer of the source is a fault. One that only steer
 any call can override, gets a note.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
@@ -15,20 +16,23 @@ from unshard.parity.comparison import Comparison
 from unshard.parity.text import SourceText
 
 SPECIAL_IDS, GENERATION, CONTEXT = "the special token ids", "generation", "the context"
+LOADING = "how config.json loads"
 _STEERING = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"),
     *("epsilon_cutoff", "eta_cutoff", "repetition_penalty", "encoder_repetition_penalty"),
     *("num_beams", "length_penalty", "early_stopping", "num_return_sequences"),
     *("no_repeat_ngram_size", "max_length", "max_new_tokens", "min_length", "min_new_tokens"),
     *("use_cache", "cache_implementation", "bos_token_id", "pad_token_id"),
+    *("renormalize_logits", "remove_invalid_values", "prefill_chunk_size", "low_memory"),
 }
 _CHECKED_ELSEWHERE = {"eos_token_id", "decoder_start_token_id", "transformers_version"}
-_NOT_THE_TEXT = ("_", "output_", "return_", "disable_compile")
+_NOT_THE_TEXT = ("_", "output_", "return_", "disable_compile", "assistant_", "num_assistant_")
 
 
 def check(comparison: Comparison, source: SourceText, saved: dict[str, Any] | None) -> None:
     """`saved` is the folder's generation_config.json."""
     _check_context(comparison)
+    _check_loading(comparison)
     if not comparison.reference.model.head:
         return
     try:
@@ -54,6 +58,20 @@ def _check_context(comparison: Comparison) -> None:
         comparison.state(CONTEXT, "config.json", difference if found < wanted else "")
         if found > wanted:
             comparison.notes.append(f"The context is longer: {difference}.")
+
+
+def _check_loading(comparison: Comparison) -> None:
+    """The keys of config.json that the gate overrides, or that only other loaders follow."""
+    written, loaded = comparison.candidate.written_config, type(comparison.candidate.model).__name__
+    for key in ("attn_implementation", "_attn_implementation"):
+        if not re.fullmatch(r"None|eager|sdpa|flash_attention_\d", kind := str(written.get(key))):
+            comparison.state(LOADING, key, f"it selects {kind:.60}, which was not what ran here")
+    if written.get("architectures") not in (None, [loaded]):
+        comparison.notes.append(f"config.json names another class than {loaded}, which was proven.")
+    if "auto_map" in written:
+        comparison.notes.append("config.json names code of its own (auto_map), which was not run.")
+    if written.get("rope_parameters") and "rope_theta" not in written:
+        comparison.note_fault_in_version_4("rope_parameters is ignored")
 
 
 def _wrong_ids(values: dict[str, Any], source: SourceText, is_decisive: bool) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The tokenizer, as users will load it: from text to ids, and back."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -26,6 +27,7 @@ class SourceText:
     after: list[int] = field(default_factory=list)
     tokens: list[str] = field(default_factory=list)
     decodings: list[tuple[list[int], str]] = field(default_factory=list)
+    longest_text: float = math.inf  # the tokenizer's own limit
     chat_templates: dict[str, Any] = field(default_factory=dict)  # by name
     generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json
 
@@ -54,6 +56,12 @@ def check_tokenizer(comparison: Comparison, source: SourceText, folder: Path) ->
     if plain is not None:
         probes["the same texts, by tokenizer.json alone"] = _misread(plain, source)
         probes["the same ids, by tokenizer.json alone"] = _misdecoded(plain, source)
+    if tokenizer.model_max_length < min(
+        source.longest_text, comparison.reference.model.context or 0
+    ):
+        comparison.notes.append(
+            f"The tokenizer truncates at {tokenizer.model_max_length:,} tokens."
+        )
     faults = {probe: next(found, "") for probe, found in probes.items()}
     for probe, fault in faults.items():
         comparison.state(TOKENIZER, probe, fault)
@@ -89,5 +97,7 @@ def _wrong_specials(tokenizer: Any, source: SourceText) -> Iterator[str]:
     text, ids = source.samples[0]
     if (mine := tokenizer(text).input_ids) != (theirs := source.before + ids + source.after):
         yield f"a plain call gives {mine}, where the model expects {theirs}"
+    if "token_type_ids" in tokenizer(text):
+        yield "a plain call gives token_type_ids, which generate() rejects"
     if source.eos is not None and tokenizer.eos_token_id not in source.stop_ids:
         yield f"its eos is {tokenizer.eos_token_id}, where the source's is {source.eos}"

@@ -138,6 +138,7 @@ def _source_text(target: Target, with_samples: bool) -> "SourceText":
         after=after,
         tokens=tokenizer.vocabulary.tokens(),
         decodings=tokenizer.decodings(),
+        longest_text=tokenizer.longest_text,
         chat_templates=tokenizer.chat_templates,
     )
 

@@ -1,6 +1,7 @@
 """The source's tokenizer: its special ids, the files that restate it, and the check on those."""
 
 import json
+import math
 from functools import cached_property
 from typing import Any
 
@@ -57,9 +58,22 @@ class SourceTokenizer:
         sentinels = [f"<extra_id_{index}>" for index in range(3)]
         marked = [s for s in sentinels if self.vocabulary.id_of(f"▁{s}") is not None]
         texts = [*AWKWARD_TEXTS, *(f"the {sentinel} walks in {sentinel}" for sentinel in marked)]
-        appended = self.vocabulary.appended
+        appended = self.vocabulary.appended + self._typed_specials()
         texts += [f"one {token} two{token}three" for token in appended[:8] + appended[8:][-8:]]
         return [(text, self.vocabulary.encode(text)) for text in texts]
+
+    def _typed_specials(self) -> list[str]:
+        """A Transformers tokenizer finds its added tokens in a text, as chat templates need."""
+        vocabulary = self.vocabulary
+        if not vocabulary.has_own_rule or vocabulary.carried.options.get("split_special_tokens"):
+            return []
+        added = sorted(vocabulary.build().get_added_tokens_decoder().items())
+        return [token.content for _, token in added if token.content not in vocabulary.appended]
+
+    @property
+    def longest_text(self) -> float:
+        limit = self.vocabulary.carried.options.get("model_max_length")
+        return limit if isinstance(limit, int | float) else math.inf
 
     def decodings(self) -> list[tuple[list[int], str]]:
         """Ids, with their text. What stands for an unknown token is left to each class."""

@@ -66,6 +66,11 @@ class SelfAttentionBranch(Branch[Attention], op=Attention):
                 position_bias.check_every_distance(
                     comparison, branch.op.position_bias, branch.owner
                 )
+        is_eager = comparison.candidate.written_config.get("_attn_implementation") == "eager"
+        if any(branch.op.score_cap for branch in branches) and not is_eager:
+            comparison.note_fault_in_version_4(
+                "the default attention ignores the cap on the scores"
+            )
         model = comparison.reference.model
         if len(model.stacks) == 1 and model.head and not model.embedding.learned_positions:
             check_keys_in_view(comparison, {b.owner: b.op.window for b in branches})
@@ -105,8 +110,15 @@ def check_keys_in_view(comparison: Comparison, windows: dict[Owner, int | None])
     last = min(max(context - 1, *(window or 1 for window in windows.values())), FARTHEST)
     keys = torch.arange(last + 1, device=comparison.device)
 
+    # The cache that generate() makes may drop keys that the mask would let in.
+    layers = DynamicCache(config=comparison.candidate.config).layers
+    kept = [getattr(layer, "sliding_window", None) for layer in layers]
+
     def attention(owner: Owner, hidden_states: torch.Tensor, attention_mask: Any, **_: Any) -> Any:
-        found, wanted = attention_mask.flatten() == 0, in_view(keys[-1:], keys, windows[owner])[0]
+        wanted = in_view(keys[-1:], keys, windows[owner])[0]
+        found = torch.ones_like(wanted) if attention_mask is None else attention_mask.flatten() == 0
+        if owner.layer is not None and owner.layer < len(kept) and kept[owner.layer]:
+            found = found & in_view(keys[-1:], keys, kept[owner.layer])[0]
         fault = f"it sees {int(found.sum()):,} keys, where the source sees {int(wanted.sum()):,}"
         probe = f"the keys in view of position {last:,}"
         comparison.state(owner, probe, "" if torch.equal(found, wanted) else fault)

@@ -114,6 +114,8 @@ class ExpertsBranch(Branch[Experts], op=Experts):
         wanted = self.weights.whole(Role(self.owner, CHOICE_BIAS))[numbers]
         buffers = comparison.anatomy.op(self.owner).buffers()
         found = next((bias + 0 for bias in buffers if bias.shape == wanted.shape), 0 * wanted)
+        if self.op.router.groups and found.min() < 0:
+            comparison.note_fault_in_version_4("a negative choice bias can let dropped groups in")
         difference = found - wanted  # only the bias's differences count, against scores up to 1
         comparison.record(self.owner, "the choice bias", float(difference.max() - difference.min()))
 
