@@ -169,7 +169,7 @@ def _rope(
     if other_yarn and not settings.peek(factor_key):
         settings.note(
             f"{settings.file} leaves out YaRN's settings, so they were taken from args. If a "
-            f"script changed them after parsing, pass --set {factor_key}=N and the other yarn_ keys."
+            f"script changed them after parsing, --set {factor_key} and the other yarn_ keys."
         )
         return other_yarn(plain)
     factor, mscales = settings.number(factor_key), ("yarn_mscale", "yarn_mscale_all_dim")
