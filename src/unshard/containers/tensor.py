@@ -127,6 +127,15 @@ class Tensor:
 
         return Tensor(self.name, self.dtype, self.shape[::-1], find)
 
+    def with_last_axis(self) -> "Tensor":
+        """With one more axis, of length 1."""
+
+        def find() -> Iterator[Chunk]:
+            for origin, shape, storage, offset, strides in self.chunks:
+                yield Chunk((*origin, 0), (*shape, 1), storage, offset, (*strides, 1))
+
+        return Tensor(self.name, self.dtype, (*self.shape, 1), find)
+
     def merge_axes(self, axis: int) -> "Tensor":
         """Makes one axis of `axis` and the next."""
         inner = self.shape[axis + 1]

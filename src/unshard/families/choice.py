@@ -1,5 +1,6 @@
 """Chooses among the classes that compute a model, or refuses it with the nearest one's reasons."""
 
+import re
 from collections.abc import Callable
 
 from unshard.discovery import values_of
@@ -29,9 +30,11 @@ def choose(
             unfit.append(f"{family.architecture} {reason}")
 
     def preference(fit: Fit) -> tuple[object, ...]:
-        is_named = fit.family.model_type.replace("_", "") in named_class.lower()
-        needs_version_5 = bool(fit.fault_in_version_4)
-        return fit.distance, needs_version_5, not is_named, fit.folds, fit.architecture
+        family, needs_version_5 = fit.family, bool(fit.fault_in_version_4)
+        name = family.other_names or family.model_type.replace("_", "")
+        is_named = bool(re.search(name, re.sub(r"[-_.]", "", named_class.lower())))
+        order = not is_named, needs_version_5, family.is_last_resort, fit.folds, fit.architecture
+        return fit.distance, *order
 
     fits.sort(key=preference)
     exact = [fit for fit in fits if not fit.objections]

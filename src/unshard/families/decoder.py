@@ -58,6 +58,17 @@ def layers_config(
     }
 
 
+def partial_rope(model: Model) -> Config:
+    return {"partial_rotary_factor": first_rope(model).cite("share")}
+
+
+def biases(model: Model) -> Config:
+    return {
+        "attention_bias": first(model, Attention).cite("qkv_bias"),
+        "mlp_bias": first_mlp(model).cite("has_bias"),
+    }
+
+
 def first_rope(model: Model) -> Rope:
     return next((op.rope for op in model.ops(Attention) if op.rope), rope.ANY)
 
@@ -78,7 +89,9 @@ def computed(
     norm_after: Norm | None = None,
 ) -> Model:
     """An op is either that of every layer, or given for each."""
-    norm = norm or rms_norm(config)
+    norm, layers = norm or rms_norm(config), config["num_hidden_layers"]
+    if any(not isinstance(ops, Op) and len(ops) != layers for ops in (attentions, mlps)):
+        raise Unfit("needs attention and an MLP in every layer")
     blocks = tuple(
         Block(
             layer=layer,
@@ -86,7 +99,7 @@ def computed(
             norm_before=norm,
             norm_after=norm_after,
         )
-        for layer in range(config["num_hidden_layers"])
+        for layer in range(layers)
         for ops in (attentions, mlps)
     )
     return Model(

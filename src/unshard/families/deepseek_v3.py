@@ -2,11 +2,10 @@
 
 import math
 
-from unshard.families import decoder, deepseek_v2
-from unshard.families.family import Config, Family, Unfit, first
-from unshard.families.ops import experts, rope
+from unshard.families import decoder, deepseek_experts, deepseek_v2
+from unshard.families.family import Config, Family, first
+from unshard.families.ops import experts, latent_attention, rope
 from unshard.sources.model import Model
-from unshard.sources.ops.experts import Router
 from unshard.sources.ops.latent_attention import LatentAttention
 from unshard.sources.ops.rope import YarnScaling
 
@@ -37,20 +36,14 @@ def _rope_scaling(op: LatentAttention) -> Config | None:
 
 
 def computes(config: Config) -> Model:
-    if config["n_routed_experts"] < 2 * config["n_group"]:
-        raise Unfit("needs two experts in each group")
-    router = Router(
-        top_k=config["num_experts_per_tok"],
-        scoring="sigmoid",
-        renormalises=config["norm_topk_prob"],
-        has_choice_bias=True,
-    )
-    return deepseek_v2.with_router(config, router, scored_by=2)
+    mlps = deepseek_experts.mlps(config, deepseek_experts.sigmoid_router(config))
+    return decoder.computed(config, latent_attention.computed(config), mlps)
 
 
 DEEPSEEK_V3 = Family(
     architecture="DeepseekV3ForCausalLM",
     model_type="deepseek_v3",
+    other_names="deepseekv3|kimi|moonlight",
     config=config,
     computes=computes,
     names=decoder.NAMES,

@@ -1,6 +1,7 @@
 """Where two trees of frozen values differ, in words."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
@@ -46,7 +47,8 @@ def _compare(mine: Any, theirs: Any, path: str, origin: str) -> Iterator[Differe
 
 
 def _outline(model: Model) -> str:
-    return " and ".join(f"{stack.layers} in the {name}" for name, stack in model.stacks.items())
+    counts = Counter(block.op.kind for _, block in model.blocks())
+    return ", ".join(f"{count} of {kind}" for kind, count in counts.items())
 
 
 def _show(value: object) -> str:

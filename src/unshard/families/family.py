@@ -1,9 +1,10 @@
 """What a family is: one Transformers class, told as a config and as the math of that config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from unshard.families.scope import Scope, Weight
 from unshard.sources.model import Activation, Block, Model, Op
 from unshard.sources.roles import Part, Role
 from unshard.weights.rules import Expression
@@ -43,6 +44,7 @@ class BlockNames:
     norm_before: str
     norm_after: str = ""
     parts: Mapping[Part, str] = field(default_factory=dict)  # those that the op names otherwise
+    weights: Callable[[Any, Scope], Iterator[Weight]] | None = None  # in place of the op's own
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Family:
     names: Names
     folds: tuple[Fold, ...]
     fault_in_version_4: Callable[[Config], str | None] = lambda config: None
+    other_names: str = ""  # a pattern for what runs call it, if that is not its model_type
+    is_last_resort: bool = False  # for math that a better-known class computes too
     encoder_architecture: str | None = None
     loads_qwens_tokenizer: bool = False  # in Transformers 5, whatever the files say
 
@@ -82,6 +86,10 @@ def first(model: Model, kind: type[AnOp]) -> AnOp:
     if not (ops := model.ops(kind)):
         raise Unfit(f"needs {kind.__name__}")
     return ops[0]
+
+
+def absent_from_version_4(config: Config) -> str:
+    return "this class does not exist"
 
 
 def activation_named(name: str) -> Activation:

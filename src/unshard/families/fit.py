@@ -41,7 +41,7 @@ def attempt(family: Family, model: Model, encoder_only: bool) -> Fit:
     folded, folds = _fold(family, model, computed, edits)
     found = differences.between(folded, computed)
     objections = [_describe(difference, blocks) for difference, blocks in found.items()]
-    distance = sum(10 if difference.field == "op" else 1 for difference in found)
+    distance = sum(10 if difference.field in ("op", "the layers") else 1 for difference in found)
     fault = family.fault_in_version_4(plain)
     return Fit(
         family, architecture, config, model, computed, edits, folds, objections, distance, fault

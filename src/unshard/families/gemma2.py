@@ -30,8 +30,8 @@ def shared_config(model: Model) -> Config:
 
 
 def full_attention(config: Config, head_norm: Norm | None = None) -> Attention:
-    bias, scale = config["attention_bias"], config["query_pre_attn_scalar"] ** -0.5
-    return attention.computed(config, head_norm, score_scale=scale, qkv_bias=bias, output_bias=bias)
+    scale = config["query_pre_attn_scalar"] ** -0.5
+    return attention.with_biases(config, head_norm, score_scale=scale)
 
 
 def with_attentions(config: Config, attentions: list[Attention]) -> Model:

@@ -1,25 +1,20 @@
 """Nemotron: LayerNorm that adds one to its weight, an ungated MLP, and partial rope."""
 
 from unshard.families import decoder
-from unshard.families.family import Config, Family, first
+from unshard.families.family import Config, Family
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model, Norm
-from unshard.sources.ops.attention import Attention
 
 
 def config(model: Model) -> Config:
-    return decoder.config(model, epsilon_key="norm_eps") | {
-        "partial_rotary_factor": decoder.first_rope(model).cite("share"),
-        "attention_bias": first(model, Attention).cite("qkv_bias"),
-        "mlp_bias": decoder.first_mlp(model).cite("has_bias"),
-    }
+    values = decoder.config(model, epsilon_key="norm_eps")
+    return values | decoder.partial_rope(model) | decoder.biases(model)
 
 
 def computes(config: Config) -> Model:
-    bias = config["attention_bias"]
     return decoder.computed(
         config,
-        attention.computed(config, qkv_bias=bias, output_bias=bias),
+        attention.with_biases(config),
         mlp.computed(config, gated=False, has_bias=config["mlp_bias"]),
         Norm(kind="LayerNorm", epsilon=config["norm_eps"], adds_one=True, has_bias=True),
     )

@@ -5,20 +5,28 @@ from dataclasses import replace
 from unshard.families import decoder, qwen3_moe
 from unshard.families.family import Config, Family, first
 from unshard.families.ops import attention, experts, mlp
-from unshard.sources.model import Model
+from unshard.sources.model import Model, Op
 from unshard.sources.ops.attention import Attention
 from unshard.sources.ops.experts import Experts
 
 IDLE_WIDTH = 64  # of a shared expert of zeros: small, and still divisible among a server's GPUs
 
 
-def config(model: Model) -> Config:
+def experts_config(model: Model) -> Config:
     shared = first(model, Experts).shared_expert
+    width = shared.cite("width") if shared else IDLE_WIDTH
+    return qwen3_moe.experts_config(model) | {"shared_expert_intermediate_size": width}
+
+
+def mlps(config: Config) -> list[Op]:
+    return qwen3_moe.mlps(
+        config, mlp.computed(config, width=config["shared_expert_intermediate_size"])
+    )
+
+
+def config(model: Model) -> Config:
     values = decoder.config(model) | qwen3_moe.experts_config(model)
-    values |= {
-        "qkv_bias": first(model, Attention).cite("qkv_bias"),
-        "shared_expert_intermediate_size": shared.cite("width") if shared else IDLE_WIDTH,
-    }
+    values |= {"qkv_bias": first(model, Attention).cite("qkv_bias")} | experts_config(model)
     if (window := attention.window(model)).value:
         values |= {"sliding_window": window, "use_sliding_window": True}
         values["layer_types"] = attention.layer_types(model)
@@ -28,8 +36,7 @@ def config(model: Model) -> Config:
 def computes(config: Config) -> Model:
     full = attention.computed(config, qkv_bias=config["qkv_bias"])
     heads = attention.by_layer_type(config, full) if "layer_types" in config else full
-    shared = mlp.computed(config, width=config["shared_expert_intermediate_size"])
-    return decoder.computed(config, heads, qwen3_moe.mlps(config, shared))
+    return decoder.computed(config, heads, mlps(config))
 
 
 def fault_in_version_4(config: Config) -> str | None:

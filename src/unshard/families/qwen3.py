@@ -17,8 +17,7 @@ def bias_config(model: Model) -> Config:
 
 
 def full_attention(config: Config) -> Attention:
-    bias = config.get("attention_bias", False)
-    return attention.computed(config, decoder.rms_norm(config), qkv_bias=bias, output_bias=bias)
+    return attention.with_biases(config, decoder.rms_norm(config))
 
 
 def computes(config: Config) -> Model:

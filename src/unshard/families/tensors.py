@@ -20,7 +20,7 @@ from unshard.sources.roles import (
     Owner,
     Role,
 )
-from unshard.weights.rules import Expression, FirstRows, Joined, Rule, Take, Transposed, Zeros
+from unshard.weights.rules import Expression, FirstRows, Rule, Take, Transposed, Zeros
 
 
 def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
@@ -43,10 +43,10 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
     for target, group in groupby(_weights(fit.computed, names, stored_rows), attrgetter("target")):
         own = list(group)
         parts, first = tuple(expression(weight.role, weight.shape) for weight in own), own[0]
-        whole = parts[0] if len(parts) == 1 else Joined(parts)
+        whole = parts[0] if len(parts) == 1 and not first.target_shape else first.join(parts)
         if names.transposed and first.role.owner.block and len(first.shape) == 2:
             whole = Transposed(whole)
-        rules.append(Rule(target, whole, first.may_be_cast))
+        rules.append(Rule(target, whole, first.may_be_cast, first.target_shape))
     return sorted(rules, key=lambda rule: names.zeros_last and not rule.expression.roles)
 
 
@@ -87,5 +87,7 @@ def _in_block(
     path = names.layer.format(stack=stack, layer=block.layer, position=position)
     layer = Scope(owner, path, hidden, {})
     yield from layer.norm(NORM_BEFORE, own.norm_before, block.norm_before, hidden)
-    yield from weights(block.op, Scope(owner, f"{path}.{own.module}", hidden, own.parts))
+    yield from (own.weights or weights)(
+        block.op, Scope(owner, f"{path}.{own.module}", hidden, own.parts)
+    )
     yield from layer.norm(NORM_AFTER, own.norm_after, block.norm_after, hidden)

@@ -19,7 +19,7 @@ from torch import nn
 from unshard.parity import anatomy
 from unshard.parity.branch import Branch, Context
 from unshard.parity.comparison import Comparison, Where
-from unshard.parity.hooks import first_of, replacing_input
+from unshard.parity.hooks import Enough, first_of, replacing_input
 from unshard.parity.reference import Inputs
 from unshard.parity.torch_state import in_float64
 from unshard.sources.roles import Owner
@@ -28,10 +28,6 @@ PADDING = 3
 FARTHEST = 1 << 24  # float32 cannot tell later positions apart
 _PROMPT, _NOISE, _ALONE = range(3)
 _ROWS = [_PROMPT, _NOISE, _PROMPT]  # the candidate's row behind each of the reference's
-
-
-class Enough(Exception):
-    """Ends a forward pass that has shown what was wanted."""
 
 
 def make_inputs(comparison: Comparison, tokens: int) -> Inputs:
@@ -123,6 +119,8 @@ class BlockwisePass:
 
     def _dimmed(self, x: torch.Tensor) -> torch.Tensor:
         assert self._context.dimming is not None
+        if x.dim() == 2:  # the rows, the tokens and the heads have been made one axis
+            return self._dimmed(x.reshape(_ALONE, len(self._sizes), -1)).view_as(x)
         shape = [len(x), *[1] * (x.dim() - 1)]
         # The heads may have been moved before the tokens, which still come first in memory.
         axes = (axis for axis in range(1, x.dim() - 1) if x.shape[axis] == len(self._sizes))

@@ -8,6 +8,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 
+class Enough(Exception):
+    """Ends a forward pass that has shown what was wanted."""
+
+
 def replacing_input(
     module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor]
 ) -> RemovableHandle:

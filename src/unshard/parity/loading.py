@@ -65,8 +65,7 @@ def _rename(
         if pattern:
             lists[name][pattern].append(tensor)
         else:
-            is_stack = len(tensor.shape) == wanted[name].dim() == 3
-            loading.pieces[name] = [[t] for t in tensor.unstack(0)] if is_stack else [tensor]
+            loading.pieces[name] = [tensor]
 
     for name, by_pattern in lists.items():
         converter = converter_of[next(iter(by_pattern))]

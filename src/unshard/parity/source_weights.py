@@ -43,7 +43,7 @@ class SourceWeights:
             case _:
                 values = pieces[0]
         rounding = self.roundings.get(rounded_like or role) or self.roundings.get(role)
-        return self._rounder(rounding)(_own_share(values, parameter))
+        return self._rounder(rounding)(_own_share(values.movedim(0, -1), parameter).movedim(-1, 0))
 
     def lookup(self, role: Role, ids: torch.Tensor) -> torch.Tensor:
         """Each rank answers for its own range of ids."""

@@ -40,12 +40,16 @@ class StoredWeight(torch.Tensor):
                 return _linear(*args, **kwargs or {})
             if func is torch.addmm and isinstance(args[2], cls):
                 return args[0] + _times(args[1], args[2])
+            if func in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__) and isinstance(
+                args[1], cls
+            ):
+                return _times(*args)
             if func is functional.embedding and args[1].pieces:
                 distinct, places = args[0].unique(return_inverse=True)
                 return streaming.rows_at(args[1].pieces[0], distinct)[places]
             if func is functional.embedding:
                 return torch.zeros(*args[0].shape, args[1].shape[1], device=args[1].device)
-            if func is torch.Tensor.__getitem__ and args[0].dim() == 3:
+            if func is torch.Tensor.__getitem__ and args[0].dim() == 3 and _is_one_index(args[1]):
                 return _one_of(args[0], int(args[1]))
             return func(*args, **kwargs or {})
 
@@ -82,7 +86,13 @@ def _times(x: torch.Tensor, weight: StoredWeight) -> torch.Tensor:
     return streaming.times(x, weight.pieces[0])
 
 
+def _is_one_index(index: object) -> bool:
+    return isinstance(index, int) or (isinstance(index, torch.Tensor) and index.dim() == 0)
+
+
 def _one_of(stack: StoredWeight, index: int) -> StoredWeight:
+    if stack.pieces and not isinstance(stack.pieces[0], list):  # it is stored as one
+        stack.pieces = [[piece] for piece in stack.pieces[0].unstack(0)]
     matrix = StoredWeight(tuple(stack.shape[1:]), stack.device)
     matrix.pieces, matrix.is_muted = stack.pieces and stack.pieces[index], stack.is_muted
     return matrix

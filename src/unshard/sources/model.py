@@ -59,6 +59,8 @@ class Block(Node):
     op: Op
     norm_before: Norm | None
     norm_after: Norm | None = None
+    # A hybrid model saves each block as a layer of its own.
+    stored_layer: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,6 +90,9 @@ class Settings:
         value = self._find(keys)[0]
         return default if value is None else value
 
+    def is_of(self, framework: str) -> bool:
+        return self._framework == framework
+
     def first_held(self, *keys: str) -> str:
         """Of keys that each fall back on the next, the one to read."""
         self._asked.update(keys)

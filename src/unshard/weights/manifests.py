@@ -38,8 +38,8 @@ def target_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
         {
             "key": output.rule.target,
             "dtype": output.dtype,
-            "shape": list(output.tensor.shape),
-            "implied_shape": list(output.tensor.shape),  # or the plan would have refused it
+            "shape": list(output.shape),
+            "implied_shape": list(output.shape),  # or the plan would have refused it
             "file": shard.file,
             "role": ROLE_SEPARATOR.join(map(str, output.rule.expression.roles)),
             "source_key": output.tensor.name,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from unshard.containers import dtypes
 from unshard.containers.storage import Storage
-from unshard.containers.tensor import Tensor, concatenate
+from unshard.containers.tensor import Shape, Tensor, concatenate
 from unshard.errors import Causes, some
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.roles import Arrangement, Role
@@ -35,6 +35,10 @@ class Output:
     @property
     def exact_dtype(self) -> str:
         return _exact_dtype(self.tensor.dtype, self.folded_bands)
+
+    @property
+    def shape(self) -> Shape:
+        return self.rule.shape or self.tensor.shape
 
     @property
     def size(self) -> int:
@@ -162,7 +166,7 @@ def _shard(file: str, outputs: list[Output]) -> Shard:
     for output in sorted(outputs, key=lambda output: -dtypes.itemsize(output.dtype)):
         entries[output.rule.target] = {
             "dtype": dtypes.SAFETENSORS_NAMES[output.dtype],
-            "shape": output.tensor.shape,
+            "shape": output.shape,
             "data_offsets": [end, end + output.nbytes],
         }
         placed.append((end, output))

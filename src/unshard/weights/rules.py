@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from unshard.containers import dtypes
@@ -44,6 +45,7 @@ class Rule(NamedTuple):
     target: str
     expression: Expression
     may_be_cast: bool = True
+    shape: Shape | None = None  # in the file, if the same values are to have other axes there
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,26 +98,47 @@ class Zeros(Expression):
 
 @dataclass(frozen=True, slots=True)
 class Joined(Expression):
-    """One after the other, along the rows."""
+    """Along the rows, which come in groups that each have a share of every part."""
 
     parts: tuple[Expression, ...]
+    groups: int = 1
 
     def bands(self, parameters: Parameters) -> list[Band]:
-        joined: list[Band] = []
-        for band in (band for part in self.parts for band in part.bands(parameters)):
-            if joined and (joined[-1].shift, joined[-1].scale) == (band.shift, band.scale):
-                last = joined.pop()
-                tensor = concatenate([last.tensor, band.tensor], 0)
-                band = band._replace(tensor=tensor, roles=last.roles + band.roles)
-            joined.append(band)
+        whole = [band for part in self.parts for band in part.bands(parameters)]
+        shares = (_share(band, i, self.groups) for i in range(self.groups) for band in whole)
+        joined = []
+        for _, alike in groupby(shares, key=lambda band: (band.shift, band.scale)):
+            bands = list(alike)
+            roles = tuple(dict.fromkeys(role for band in bands for role in band.roles))
+            tensor = concatenate([band.tensor for band in bands], 0)
+            joined.append(bands[0]._replace(tensor=tensor, roles=roles))
         return joined
 
     def describe(self, parameters: Parameters) -> str:
-        return "; then ".join(part.describe(parameters) for part in self.parts)
+        each = "; then ".join(dict.fromkeys(part.describe(parameters) for part in self.parts))
+        return f"{each}; in {self.groups} groups" if self.groups > 1 else each
 
     @property
     def roles(self) -> tuple[Role, ...]:
         return tuple(role for part in self.parts for role in part.roles)
+
+
+def _share(band: Band, index: int, count: int) -> Band:
+    rows = band.tensor.shape[0] // count
+    return band._replace(tensor=band.tensor.slice(0, index * rows, (index + 1) * rows))
+
+
+@dataclass(frozen=True, slots=True)
+class Alternated(Joined):
+    """Its parts, which need no arithmetic, take turns along a new last axis."""
+
+    def bands(self, parameters: Parameters) -> list[Band]:
+        tensors = [band.tensor for part in self.parts for band in part.bands(parameters)]
+        with_axis = [tensor.with_last_axis() for tensor in tensors]
+        return [Band(concatenate(with_axis, len(tensors[0].shape)), self.roles)]
+
+    def describe(self, parameters: Parameters) -> str:
+        return " alternating with ".join(part.describe(parameters) for part in self.parts)
 
 
 @dataclass(frozen=True, slots=True)

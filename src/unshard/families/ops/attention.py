@@ -8,14 +8,16 @@ from unshard.families.differences import are_close
 from unshard.families.family import Config, Folded
 from unshard.families.norms import scaling
 from unshard.families.ops import rope
-from unshard.families.scope import Scope, Weight, weights
+from unshard.families.scope import Scope, Weight, in_groups, weights
 from unshard.sources.model import Block, Cited, Model, Norm
 from unshard.sources.ops.attention import (
     KEY,
     KEY_NORM,
+    OUTPUT_GATE,
     POSITION_BIAS,
     QUERY,
     QUERY_NORM,
+    SINKS,
     VALUE,
     Attention,
 )
@@ -30,12 +32,17 @@ def _(op: Attention, scope: Scope) -> Iterator[Weight]:
     queries, keys = op.heads * op.head_dim, op.groups * op.head_dim
     if (bias := op.position_bias) and (scope.owner.layer == 0 or not bias.shared):
         yield from scope.linear(POSITION_BIAS, "relative_attention_bias", (bias.buckets, op.heads))
-    yield from scope.linear(QUERY, "q_proj", (queries, scope.hidden), op.qkv_bias)
+    asking = (QUERY, OUTPUT_GATE) if op.has_output_gate else (QUERY,)
+    projections = (scope.linear(p, "q_proj", (queries, scope.hidden), op.qkv_bias) for p in asking)
+    yield from in_groups(op.heads if op.has_output_gate else 1, *projections)
     yield from scope.linear(KEY, "k_proj", (keys, scope.hidden), op.qkv_bias)
     yield from scope.linear(VALUE, "v_proj", (keys, scope.hidden), op.qkv_bias)
     yield from scope.linear(OUTPUT, "o_proj", (scope.hidden, queries), op.output_bias)
-    yield from scope.norm(QUERY_NORM, "q_norm", op.query_norm, op.head_dim)
-    yield from scope.norm(KEY_NORM, "k_norm", op.key_norm, op.head_dim)
+    spans = op.norms_span_heads
+    yield from scope.norm(QUERY_NORM, "q_norm", op.query_norm, queries if spans else op.head_dim)
+    yield from scope.norm(KEY_NORM, "k_norm", op.key_norm, keys if spans else op.head_dim)
+    if op.has_sinks:
+        yield scope.vector(SINKS, "sinks", op.heads)
 
 
 def computed(config: Config, head_norm: Norm | None = None, **departures: Any) -> Attention:
@@ -52,6 +59,12 @@ def computed(config: Config, head_norm: Norm | None = None, **departures: Any) -
     return replace(usual, **departures)
 
 
+def with_biases(config: Config, head_norm: Norm | None = None, **departures: Any) -> Attention:
+    """For a class whose attention_bias covers all four projections."""
+    bias = config.get("attention_bias", False)
+    return computed(config, head_norm, qkv_bias=bias, output_bias=bias, **departures)
+
+
 def window(model: Model) -> Cited:
     ops = model.ops(Attention)
     return next((op for op in ops if op.window), ops[0]).cite("window")
@@ -60,6 +73,10 @@ def window(model: Model) -> Cited:
 def layer_types(model: Model) -> Cited:
     ops = model.ops(Attention)
     return ops[0].cite("window", [_SLIDING if op.window else _FULL for op in ops])
+
+
+def windows_by_layer(model: Model) -> Config:
+    return {"sliding_window": window(model), "layer_types": layer_types(model)}
 
 
 def by_layer_type(
@@ -79,6 +96,8 @@ def zero_biases(block: Block, wanted: Block) -> Folded | None:
 def rope_by_halves(block: Block, wanted: Block) -> Folded | None:
     """Scores do not change if queries and keys, and their norms, reorder their channels alike."""
     if not (isinstance(op := block.op, Attention) and op.rope and op.rope.interleaved):
+        return None
+    if isinstance(wanted.op, Attention) and wanted.op.rope and wanted.op.rope.interleaved:
         return None
     channels = op.rope.channels(op.head_dim)
 

@@ -7,7 +7,15 @@ from unshard.families.differences import are_close
 from unshard.families.family import Folded
 from unshard.families.scope import Scope, Weight, weights
 from unshard.sources.model import Block
-from unshard.sources.ops.experts import CHOICE_BIAS, ROUTER, SHARED, SHARED_GATE, Experts
+from unshard.sources.ops.experts import (
+    CHOICE_BIAS,
+    FROM_LATENT,
+    ROUTER,
+    SHARED,
+    SHARED_GATE,
+    TO_LATENT,
+    Experts,
+)
 from unshard.sources.roles import OUTPUT, Part, Role
 from unshard.weights.rules import Expression, RaisedToZero, Scaled
 
@@ -17,11 +25,15 @@ ROUTED_EXPERT, SHARED_EXPERT = Part("routed_expert"), Part("shared_expert")
 
 @weights.register
 def _(op: Experts, scope: Scope) -> Iterator[Weight]:
-    yield from scope.linear(ROUTER, "gate", (op.count, scope.hidden))
+    yield from scope.linear(ROUTER, "gate", (op.count, scope.hidden), op.router.has_bias)
     if op.router.has_choice_bias:
         yield scope.precise(CHOICE_BIAS, "gate.e_score_correction_bias", (op.count,))
+    routed = replace(scope, hidden=op.latent_width or scope.hidden)
+    if op.latent_width:
+        yield from scope.linear(TO_LATENT, "fc1_latent_proj", (op.latent_width, scope.hidden))
+        yield from scope.linear(FROM_LATENT, "fc2_latent_proj", (scope.hidden, op.latent_width))
     for number in range(op.count):
-        yield from weights(op.expert, scope.of_expert(number, ROUTED_EXPERT, "experts.{expert}"))
+        yield from weights(op.expert, routed.of_expert(number, ROUTED_EXPERT, "experts.{expert}"))
     if op.shared_expert:
         yield from weights(
             op.shared_expert, scope.of_expert(SHARED, SHARED_EXPERT, "shared_experts")

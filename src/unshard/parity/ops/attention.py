@@ -1,32 +1,29 @@
 """Attention, and the probe of which keys it has in view."""
 
-import inspect
 import math
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import DynamicCache
 
-from unshard.parity.blockwise import FARTHEST
 from unshard.parity.branch import Branch, Context, capped
 from unshard.parity.comparison import Comparison
 from unshard.parity.ops import position_bias
+from unshard.parity.ops.keys_in_view import check_keys_in_view
 from unshard.parity.ops.rope import Rotation
 from unshard.parity.source_weights import SourceWeights
-from unshard.sources.model import Block
+from unshard.sources.model import Block, Norm
 from unshard.sources.ops.attention import (
     KEY,
     KEY_NORM,
+    OUTPUT_GATE,
     QUERY,
     QUERY_NORM,
+    SINKS,
     VALUE,
     Attention,
     CrossAttention,
 )
-from unshard.sources.roles import OUTPUT, Owner
+from unshard.sources.roles import OUTPUT, Owner, Part, Role
 
 
 class SelfAttentionBranch(Branch[Attention], op=Attention):
@@ -40,10 +37,11 @@ class SelfAttentionBranch(Branch[Attention], op=Attention):
 
     def compute(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         op = self.op
-        projected = self.weights.project(self.owner, x, QUERY, KEY, VALUE)
-        q, k, v = (part.unflatten(-1, (-1, op.head_dim)) for part in projected)
-        q = self.norm(QUERY_NORM, op.query_norm, q, context)
-        k = self.norm(KEY_NORM, op.key_norm, k, context)
+        parts = (QUERY, KEY, VALUE, OUTPUT_GATE) if op.has_output_gate else (QUERY, KEY, VALUE)
+        q, k, v, *gate = self.weights.project(self.owner, x, *parts)
+        q = self._by_head(QUERY_NORM, op.query_norm, q, context)
+        k = self._by_head(KEY_NORM, op.key_norm, k, context)
+        v = v.unflatten(-1, (-1, op.head_dim))
         if self._turn:
             q, k = self._turn(q, context.positions), self._turn(k, context.positions)
         k, v = (part.repeat_interleave(op.heads // op.groups, 2) for part in (k, v))
@@ -57,7 +55,17 @@ class SelfAttentionBranch(Branch[Attention], op=Attention):
         visible = context.mask[:, None]
         if self.owner.stack == "decoder":
             visible = visible & in_view(order, order, op.window)
-        return self.weights.linear(self.owner, attend(scores, visible, v), OUTPUT)
+        sinks = self.weights.whole(Role(self.owner, SINKS)) if op.has_sinks else None
+        mixed = attend(scores, visible, v, sinks)
+        return self.weights.linear(self.owner, mixed * gate[0].sigmoid() if gate else mixed, OUTPUT)
+
+    def _by_head(
+        self, part: Part, norm: Norm | None, x: torch.Tensor, context: Context
+    ) -> torch.Tensor:
+        heads = (-1, self.op.head_dim)
+        if self.op.norms_span_heads:
+            return torch.unflatten(self.norm(part, norm, x, context), -1, heads)
+        return self.norm(part, norm, x.unflatten(-1, heads), context)
 
     @classmethod
     def probe(cls, comparison: Comparison, branches: list[Any]) -> None:
@@ -96,42 +104,16 @@ def in_view(queries: torch.Tensor, keys: torch.Tensor, window: int | None) -> to
     return (distance >= 0) & (distance < (window or math.inf))
 
 
-def attend(scores: torch.Tensor, visible: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def attend(
+    scores: torch.Tensor,
+    visible: torch.Tensor,
+    values: torch.Tensor,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
     """`scores` are [rows, heads, queries, keys], and `visible` is [rows, queries, keys]."""
     hidden = torch.finfo(scores.dtype).min
-    shares = scores.masked_fill(~visible[:, None], hidden).softmax(-1)
+    scores = scores.masked_fill(~visible[:, None], hidden)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    shares = scores.softmax(-1)[..., : values.shape[1]]
     return torch.einsum("bhqk,bkhd->bqhd", shares, values).flatten(-2)
-
-
-def check_keys_in_view(comparison: Comparison, windows: dict[Owner, int | None]) -> None:
-    """Takes the mask that the model builds for one query at the end of a long text. One key more
-    or less among thousands would hardly move the output, but the mask shows it exactly."""
-    context = comparison.reference.model.context or 1
-    last = min(max(context - 1, *(window or 1 for window in windows.values())), FARTHEST)
-    keys = torch.arange(last + 1, device=comparison.device)
-
-    # The cache that generate() makes may drop keys that the mask would let in.
-    layers = DynamicCache(config=comparison.candidate.config).layers
-    kept = [getattr(layer, "sliding_window", None) for layer in layers]
-
-    def attention(owner: Owner, hidden_states: torch.Tensor, attention_mask: Any, **_: Any) -> Any:
-        wanted = in_view(keys[-1:], keys, windows[owner])[0]
-        found = torch.ones_like(wanted) if attention_mask is None else attention_mask.flatten() == 0
-        if owner.layer is not None and owner.layer < len(kept) and kept[owner.layer]:
-            found = found & in_view(keys[-1:], keys, kept[owner.layer])[0]
-        fault = f"it sees {int(found.sum()):,} keys, where the source sees {int(wanted.sum()):,}"
-        probe = f"the keys in view of position {last:,}"
-        comparison.state(owner, probe, "" if torch.equal(found, wanted) else fault)
-        return hidden_states, None
-
-    cache, earlier = DynamicCache(), torch.zeros(1, 1, last, 1, device=comparison.device)
-    cache.update(earlier, earlier, 0)
-    model = comparison.candidate.model.base_model
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
-    with ExitStack() as stand_ins, comparison.candidate.muted_but_for([]):
-        for owner in windows:
-            module = comparison.anatomy.op(owner)
-            stand_ins.enter_context(patch.object(module, "forward", partial(attention, owner)))
-        model(input_ids=keys[None, :1], **{keyword: cache})

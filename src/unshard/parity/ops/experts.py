@@ -1,6 +1,6 @@
 """Experts, with probes that reach every one of them, however rarely the router picks it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -8,10 +8,21 @@ from torch import nn
 
 from unshard.parity.branch import Branch, Context, normalize
 from unshard.parity.comparison import Comparison
+from unshard.parity.hooks import Enough
 from unshard.parity.measure import relative_error
 from unshard.parity.ops.mlp import check_curve, feed_forward
-from unshard.sources.ops.experts import CHOICE_BIAS, ROUTER, SHARED, SHARED_GATE, Experts
-from unshard.sources.roles import NORM_BEFORE, Role
+from unshard.parity.source_weights import SourceWeights
+from unshard.sources.model import Block
+from unshard.sources.ops.experts import (
+    CHOICE_BIAS,
+    FROM_LATENT,
+    ROUTER,
+    SHARED,
+    SHARED_GATE,
+    TO_LATENT,
+    Experts,
+)
+from unshard.sources.roles import NORM_BEFORE, Owner, Role
 
 NEAR_TIE = 1e-5  # of the largest score, or of 1
 ROUTED_TOKENS = 8  # for each expert, in the probe of the router
@@ -24,6 +35,10 @@ class ExpertsBranch(Branch[Experts], op=Experts):
     _factor = 1.0  # by which the candidate's experts are larger, and its shares smaller
     _candidates_choice: torch.Tensor | None = None
 
+    def __init__(self, owner: Owner, block: Block, weights: SourceWeights) -> None:
+        super().__init__(owner, block, weights)
+        self.loudness = self.op.expert.clamp or 1.0
+
     def compute(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         logits, chosen = self.weights.linear(self.owner, x, ROUTER), None
         if self._candidates_choice is not None and (rows := context.candidate_rows):
@@ -32,16 +47,20 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             # A row that runs by itself drifts, and must not be parted from the candidate by that.
             chosen[max(rows) + 1 :] = preferred[max(rows) + 1 :]
         shares = self._shares(logits, self._choose(logits) if chosen is None else chosen)
-        total = torch.zeros_like(x)
+        inner = self.weights.linear(self.owner, x, TO_LATENT) if self.op.latent_width else x
+        total = torch.zeros_like(inner)
         for expert in shares.flatten(0, 1).any(0).nonzero().flatten().tolist():
             routed = shares[..., expert] != 0
-            total[routed] += shares[routed][:, [expert]] * self._expert(expert, x[routed])
+            total[routed] += shares[routed][:, [expert]] * self._expert(expert, inner[routed])
+        if self.op.latent_width:
+            total = self.weights.linear(self.owner, total, FROM_LATENT)
         return total + self._shared(x) if self.op.shared_expert else total
 
     def _choose(self, logits: torch.Tensor, preferred: torch.Tensor | None = None) -> torch.Tensor:
         """`preferred` settles a near-tie, and nothing else."""
         router = self.op.router
-        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits
+        goes_by_logits = router.scoring == "softmax" and not router.has_choice_bias
+        scores = logits if goes_by_logits else self._scores(logits)
         if router.has_choice_bias:
             scores = scores + self.weights.whole(Role(self.owner, CHOICE_BIAS))
         if preferred is not None:
@@ -49,7 +68,7 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             scores = scores.scatter_add(-1, preferred, margin.expand_as(preferred))
         if not (groups := router.groups):
             return scores.topk(router.top_k).indices
-        ranked = scores.softmax(-1) if router.scoring == "softmax" else scores
+        ranked = scores.softmax(-1) if goes_by_logits else scores
         worth = ranked.unflatten(-1, (groups.count, -1)).topk(groups.scored_by).values.sum(-1)
         last_kept, first_dropped = worth.topk(groups.kept + 1).values[..., -2:].split(1, -1)
         is_open = (worth >= last_kept).repeat_interleave(self.op.count // groups.count, -1)
@@ -59,10 +78,12 @@ class ExpertsBranch(Branch[Experts], op=Experts):
         is_tie = last_kept - first_dropped <= NEAR_TIE * last_kept.abs()
         return torch.where(is_tie, preferred, chosen)
 
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.sigmoid() if self.op.router.scoring == "sigmoid" else logits.softmax(-1)
+
     def _shares(self, logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         """[..., experts], with zeros for those that were not chosen."""
-        router = self.op.router
-        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
+        router, scores = self.op.router, self._scores(logits)
         shares = scores.gather(-1, chosen)
         if router.renormalises:
             shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
@@ -86,7 +107,8 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             branch._check_router(comparison)
 
     def _check_router(self, comparison: Comparison) -> None:
-        router = _with_weight_of(comparison.anatomy.op(self.owner), axes=2)
+        mixture = comparison.anatomy.op(self.owner)
+        router: Any = next((m for m in mixture.children() if hasattr(m, "top_k")), None)
         sizes = (router.weight.shape[0], router.top_k) if router else (0, 0)
         if sizes != (own := (self.op.count, self.op.router.top_k)):
             fault = "it takes {1} of {0} experts, where the source takes {3} of {2}"
@@ -94,7 +116,8 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             return
         noise = comparison.noise(max(256, ROUTED_TOKENS * self.op.count), router.weight.shape[1])
         x = normalize(noise, self.block.norm_before, Role(self.owner, NORM_BEFORE), self.weights)
-        (found, shares, chosen), wanted = router(x), self.weights.linear(self.owner, x, ROUTER)
+        found, shares, chosen = _routing(comparison, mixture, router, x)
+        wanted = self.weights.linear(self.owner, x, ROUTER)
         if self.op.router.scoring == "softmax":  # which ignores a number added to all logits
             found = found + (wanted - found).mean(-1, keepdim=True)
         self._numbers = numbers = _match(found, wanted, comparison.tolerance)
@@ -112,8 +135,8 @@ class ExpertsBranch(Branch[Experts], op=Experts):
     def _check_choice_bias(self, comparison: Comparison, numbers: torch.Tensor) -> None:
         """A small error here would sway too few choices to be seen."""
         wanted = self.weights.whole(Role(self.owner, CHOICE_BIAS))[numbers]
-        buffers = comparison.anatomy.op(self.owner).buffers()
-        found = next((bias + 0 for bias in buffers if bias.shape == wanted.shape), 0 * wanted)
+        stored = comparison.anatomy.op(self.owner).state_dict(keep_vars=True).values()
+        found = next((t.flatten() + 0 for t in stored if t.numel() == len(wanted)), 0 * wanted)
         if self.op.router.groups and found.min() < 0:
             comparison.note_fault_in_version_4("a negative choice bias can let dropped groups in")
         difference = found - wanted  # only the bias's differences count, against scores up to 1
@@ -146,15 +169,31 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             comparison.record(self.owner, probe, float(errors[worst]))
             return output[: -2 * count]
 
-        experts = _with_weight_of(comparison.anatomy.op(self.owner), axes=3)
+        experts = _experts_of(comparison.anatomy.op(self.owner))
         hooks.enter_context(experts.register_forward_pre_hook(add_tokens))
         hooks.enter_context(experts.register_forward_hook(take_them_off))
 
 
-def _with_weight_of(mixture: nn.Module, axes: int) -> Any:
-    """Its router has a matrix of its own, and its experts have stacks of them."""
-    modules = (module for module in mixture.modules() if type(module) is not nn.Linear)
-    return next((m for m in modules if any(p.dim() == axes for p in m.parameters(False))), None)
+def _experts_of(mixture: nn.Module) -> Any:
+    """The module that holds stacks of matrices."""
+    return next(m for m in mixture.modules() if any(p.dim() == 3 for p in m.parameters(False)))
+
+
+def _routing(comparison: Comparison, mixture: nn.Module, router: nn.Module, x: torch.Tensor) -> Any:
+    """The router's logits, shares and choices. Only the mixture knows how to call it."""
+    results = []
+
+    def keep(_: Any, __: Any, output: Any) -> None:
+        results.append(output)
+        raise Enough
+
+    with (
+        router.register_forward_hook(keep),
+        comparison.candidate.muted_but_for([router]),
+        suppress(Enough),
+    ):
+        mixture(x[None])
+    return results[0]
 
 
 def _match(found: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> torch.Tensor:

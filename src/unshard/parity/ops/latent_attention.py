@@ -6,7 +6,8 @@ import torch
 
 from unshard.parity.branch import Branch, Context, capped
 from unshard.parity.comparison import Comparison
-from unshard.parity.ops.attention import attend, check_keys_in_view, in_view
+from unshard.parity.ops.attention import attend, in_view
+from unshard.parity.ops.keys_in_view import check_keys_in_view
 from unshard.parity.ops.rope import Rotation
 from unshard.parity.source_weights import SourceWeights
 from unshard.sources.model import Block

@@ -40,8 +40,13 @@ class MlpBranch(Branch[Mlp], op=Mlp):
 
 def feed_forward(op: Mlp, owner: Owner, weights: SourceWeights, x: torch.Tensor) -> torch.Tensor:
     activated, *linear = weights.project(owner, x, *((GATE, UP) if op.gated else (UP,)))
+    if op.clamp:
+        activated, linear = (
+            activated.clamp(max=op.clamp),
+            [y.clamp(-op.clamp, op.clamp) for y in linear],
+        )
     inner = ACTIVATIONS[op.activation](activated)
-    return weights.linear(owner, inner * linear[0] if linear else inner, OUTPUT)
+    return weights.linear(owner, inner * (linear[0] + op.up_offset) if linear else inner, OUTPUT)
 
 
 def check_curve(comparison: Comparison, owner: Owner, activation: Activation) -> None:

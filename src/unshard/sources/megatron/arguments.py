@@ -13,6 +13,12 @@ from unshard.sources.settings import REQUIRED, Settings, show
 _SINCE_ROTARY_BASE = {"ckpt_format", "config_logger_dir", "use_rope_scaling", "attention_backend"}
 
 
+_STOCK_SPECS = [
+    [f"megatron.core.models.{kind}.{kind}_layer_specs", f"{kind}_stack_spec"]
+    for kind in ("hybrid", "mamba")
+]
+
+
 class Release(NamedTuple):
     """What the files show of it. None means that they cannot tell."""
 
@@ -25,7 +31,9 @@ def refuse_other_layers(args: Settings) -> None:
     args.require_off("use_legacy_models", why=old_layers)
     if "use_legacy_models" not in args.values:
         args.require_off("use_mcore_models", True, why=old_layers)
-    args.require_off("spec", why="That is a custom layer, whose math no setting shows.")
+    args.require_off(
+        "spec", *_STOCK_SPECS, why="That is a custom layer, whose math no setting shows."
+    )
     args.require_off("ckpt_format", "torch", "torch_dist", "zarr", why="It cannot be read.")
 
 
@@ -45,7 +53,7 @@ def read_model(args: Settings, release: Release) -> Model:
         epsilon=("layernorm_epsilon", "norm_epsilon"),
     )
     found["activation"] = _activation(args)
-    found["gated"] = args.flag("swiglu")
+    found["gated"] = args.flag("swiglu") or args.flag("quick_geglu")
     found["linear_bias"] = args.flag("add_bias_linear", True)
     found["qkv_bias"] = args.flag("add_bias_linear", True) or args.flag("add_qkv_bias")
     found["tied"] = not args.flag("untie_embeddings_and_output_weights")
@@ -83,6 +91,8 @@ def yarn(args: Settings, plain: Rope) -> Rope:
 def _activation(args: Settings) -> Activation:
     if args.flag("swiglu"):
         return "silu"
+    if args.flag("quick_geglu"):
+        return "quick_gelu"
     if args.flag("squared_relu"):
         return "relu2"
     return gpt_model.as_computed(args, "gelu", args.flag("bias_gelu_fusion", True))

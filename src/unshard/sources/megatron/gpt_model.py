@@ -1,13 +1,13 @@
 """Megatron's GPT as blocks. Each framework reads its `Basics`, and the rest is read here."""
 
+import re
 from typing import Literal
 
 from unshard.discovery import import_all
 from unshard.sources.findings import Findings
 from unshard.sources.model import Activation, Block, Embedding, Head, Model, Norm, NormKind, Stack
-from unshard.sources.ops.attention import Attention
+from unshard.sources.ops import mup
 from unshard.sources.ops.base import Basics, MegatronOp
-from unshard.sources.ops.mlp import Mlp
 from unshard.sources.settings import Keys, Settings
 
 Positions = Literal["rope", "yarn", "learned", "none"]
@@ -75,16 +75,15 @@ def as_computed(settings: Settings, activation: Activation, fused: bool) -> Acti
 def build(settings: Settings, basics: Basics, scales_embedding: bool = False) -> Model:
     """`scales_embedding` has just been read."""
     embedding = Findings(settings, keep_origin=True)
-    embedding["scale"] = basics.hidden**0.5 if scales_embedding else 1.0
+    embedding["scale"] = (basics.hidden**0.5 if scales_embedding else 1.0) * mup.embedding_scale(
+        settings
+    )
     if basics.learned_positions:
         embedding.take(basics, learned_positions="context")
-    blocks = tuple(
-        Block(layer=layer, op=_read_op(usual, settings, basics, layer), norm_before=basics.norm)
-        for layer in range(settings.within_limit("num_layers", basics.layers))
-        for usual in (Attention, Mlp)
-    )
+    blocks = _read_blocks(settings, basics)
     head = Findings(settings)
     head.take(basics, "tied")
+    head["scale"] = mup.logit_scale(settings, basics.hidden)
     settings.require_off("final_logit_softcapping", why="Only Gemma 2's class applies it.")
     found = Findings(settings)
     found.take(basics, "hidden", "context")
@@ -95,8 +94,47 @@ def build(settings: Settings, basics: Basics, scales_embedding: bool = False) ->
     return found.build(Model)
 
 
-def _read_op(usual: type[MegatronOp], settings: Settings, basics: Basics, layer: int) -> MegatronOp:
+def _read_blocks(settings: Settings, basics: Basics) -> tuple[Block, ...]:
     import_all("unshard.sources.ops")
-    others = (op for op in MegatronOp.__subclasses__() if op.kind == usual.kind)
-    chosen = (op for op in others if op.replaces_the_usual(settings, basics.layers, layer))
-    return next(chosen, usual).read(settings, basics, layer)
+    ops, layers = MegatronOp.__subclasses__(), settings.within_limit("num_layers", basics.layers)
+
+    def read(among: list[type[MegatronOp]], layer: int) -> MegatronOp:
+        special = (
+            op for op in among if op.replaces and op.replaces_the_usual(settings, layers, layer)
+        )
+        usual = min(among, key=lambda op: bool(op.replaces))
+        return next(special, usual).read(settings, basics, layer)
+
+    if not (pattern := _hybrid_pattern(settings, layers, {op.letter for op in ops})):
+        places = [[op for op in ops if (op.replaces or op.letter) == letter] for letter in "*-"]
+        return tuple(
+            Block(layer=layer, op=read(among, layer), norm_before=basics.norm)
+            for layer in range(layers)
+            for among in places
+        )
+    # Where attention of either kind and MLPs take turns, each pair is a layer as in any GPT.
+    per_layer = 2 if re.fullmatch(r"([*G][-E])+", pattern) else 1
+    return tuple(
+        Block(
+            layer=index // per_layer,
+            stored_layer=index,
+            op=read([op for op in ops if op.letter == letter], index),
+            norm_before=basics.norm,
+        )
+        for index, letter in enumerate(pattern)
+    )
+
+
+def _hybrid_pattern(settings: Settings, layers: int, letters: set[str]) -> str:
+    """A letter for each layer. `|` parts pipeline stages, and prediction layers follow a `/`."""
+    key = settings.first_held("hybrid_layer_pattern", "hybrid_override_pattern")
+    if not (stated := settings.peek(key)):
+        settings.require_off("is_hybrid_model", why=f"Its layers are unknown without {key}.")
+        return ""
+    pattern = str(stated).partition("/")[0].replace("|", "")
+    if len(pattern) == layers and set(pattern) <= letters:
+        return pattern
+    settings.require_off(
+        key, why=f"It needs one of {' '.join(sorted(letters))} for each of {layers} layers."
+    )
+    return ""

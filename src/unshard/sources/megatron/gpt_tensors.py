@@ -55,8 +55,8 @@ def _outside_layers(model: Model) -> naming.Outside:
         "embedding.position_embeddings.weight": (POSITIONS, copies),
         "output_layer.weight": (EMBEDDING if model.head and model.head.tied else HEAD, rows),
         **{
-            f"{stack}.final_layernorm.{end}": (Role(Owner("decoder"), FINAL_NORM, is_bias), copies)
-            for stack in ("decoder", "encoder")
+            f"{norm}.{end}": (Role(Owner("decoder"), FINAL_NORM, is_bias), copies)
+            for norm in ("decoder.final_layernorm", "encoder.final_layernorm", "decoder.final_norm")
             for end, is_bias in (("weight", False), ("bias", True))
         },
     }

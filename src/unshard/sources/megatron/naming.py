@@ -10,7 +10,7 @@ from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.megatron.stores import MULTI_TOKEN_PREDICTION, Parallelism, RankTensors
-from unshard.sources.model import Model
+from unshard.sources.model import Block, Model
 from unshard.sources.ops.base import MegatronOp, Module, Packing
 from unshard.sources.roles import Arrangement, Fusion, Owner, Parameter, Role
 
@@ -38,7 +38,7 @@ def name_tensors(
     layers = defaultdict(list)
     for owner, block in model.blocks():
         assert isinstance(block.op, MegatronOp)
-        layers[owner.stack, owner.layer].append(
+        layers[owner.stack, _stored_layer(block)].append(
             (owner, _modules(block.op, packings[str(owner.stack)]))
         )
 
@@ -72,7 +72,7 @@ def _in_layer(
     split = _WEIGHT_OR_BIAS.fullmatch(key)
     for owner, modules in blocks:
         if key in modules:
-            return _parameters(owner, modules[key], pieces, is_bias=False)
+            return _parameters(owner, modules[key], pieces, modules[key].is_bias)
         if split and split[1] in modules:
             return _parameters(owner, modules[split[1]], pieces, is_bias=split[2] == "bias")
     return {}
@@ -133,9 +133,14 @@ def _gather(
     return {key: [pieces[i] for i in sorted(pieces)] for key, pieces in found.items()}
 
 
+def _stored_layer(block: Block) -> int:
+    return block.layer if block.stored_layer is None else block.stored_layer
+
+
 def _require_layers(gathered: Mapping[str, object], model: Model) -> None:
     stored = {match.group(1, 2) for key in gathered if (match := _LAYER.fullmatch(key))}
     for name, stack in model.stacks.items():
-        if (count := sum(its_stack == name for its_stack, _ in stored)) != stack.layers:
+        layers = _stored_layer(stack.blocks[-1]) + 1
+        if (count := sum(its_stack == name for its_stack, _ in stored)) != layers:
             setting = f"{name}.num_layers" if len(model.stacks) > 1 else "num_layers"
-            raise Refusal(f"{setting} is {stack.layers}, but the weights have {count} layers.")
+            raise Refusal(f"{setting} is {layers}, but the weights have {count} layers.")

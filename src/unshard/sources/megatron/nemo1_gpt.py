@@ -26,6 +26,10 @@ _ONLY_IN_CORE = (
     "no_rope_freq",
     "num_moe_experts",
 )
+_REFUSED_WITHOUT_CORE = (
+    *("softmax_scale", "attn_logit_softcapping", "multi_latent_attention", "use_mup"),
+    *("activation_func_clamp_value", "glu_linear_offset"),
+)
 
 
 def read_model(settings: Settings) -> tuple[Model, Packing]:
@@ -36,7 +40,7 @@ def read_model(settings: Settings) -> tuple[Model, Packing]:
     else:
         settings.require_off("normalize_attention_scores", True)
         settings.require_off("num_moe_experts", 0, 1)
-        for key in ("softmax_scale", "attn_logit_softcapping", "multi_latent_attention"):
+        for key in _REFUSED_WITHOUT_CORE:
             settings.require_off(key, why="It needs mcore_gpt.")
     nemo1_layers.refuse_other_layers(settings, "")
     with settings.replaced(**{} if core else dict.fromkeys(_ONLY_IN_CORE)):

@@ -20,17 +20,25 @@ from unshard.sources.settings import Settings, section, show
 _KNOWN_CLASS = re.compile(
     r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo(2407)?|Small3)?|Mixtral"
     r"|Nemotron[34]?|Llama31Nemotron(70B|Nano8B)"
-    r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
+    r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|(Bridge|Qwen35)?Hybrid|Mamba|NemotronH"
+    r"|GPTOSS|GLM(45|45Air|MoE)|Qwen3Next|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
     r"(Model|(Model)?(Config|Provider))(\d\w*)?|Gemma[23]Model"
 )
 _KNOWN_LAYERS = re.compile(
     r"(default|local|transformer_engine|modelopt_transformer)_layer_spec"
     r"|get_(gpt_layer_(local|with_transformer_engine)|(gpt|deepseek)_decoder_block)_spec"
+    r"|get_transformer_block_with_experimental_attention_variant_spec"
 )
+_KNOWN_STACKS = [
+    f"{origin}{kind}_stack_spec"
+    for origin in ("", "get_default_", "default_", "transformer_engine_", "qwen35_")
+    for kind in ("hybrid", "mamba")
+]
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "openai_gelu": "gelu_tanh",
     "fast_gelu": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "silu": "silu",
     "relu": "relu",
     "squared_relu": "relu2",
@@ -55,7 +63,12 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
                 f"`transformer` as {show(nested[key])}. It does not show which of them ran."
             )
     values = nested | outer
-    for key in ("activation_func", "transformer_layer_spec"):
+    for key in (
+        "activation_func",
+        "transformer_layer_spec",
+        "hybrid_stack_spec",
+        "mamba_stack_spec",
+    ):
         if isinstance(function := values.get(key), dict):
             values[key] = class_name(function)
             values |= _from_arguments(key, values[key], function)
@@ -65,7 +78,7 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
 def _from_arguments(key: str, name: str, partial_function: dict[str, Any]) -> dict[str, Any]:
     """The settings that a function's bound arguments amount to."""
     bound = {k: v for k, v in partial_function.items() if v and not re.fullmatch(r"_\w+_", str(k))}
-    if key == "transformer_layer_spec":
+    if key != "activation_func":
         return {"qk_l2_norm": True} if "qk_l2_norm" in bound else {}
     if name == "gelu" and bound in ({"approximate": "tanh"}, {"approximate": "none"}):
         return {key: "fast_gelu" if bound["approximate"] == "tanh" else "gelu"}
@@ -98,6 +111,10 @@ def read_model(
             settings.refuse(
                 f"The model class {name!r} is not known{with_layers}. It may add math of its own."
             )
+    for key in ("hybrid_stack_spec", "mamba_stack_spec"):
+        settings.require_off(
+            key, *_KNOWN_STACKS, why="That is a custom layer, whose math is unknown."
+        )
     if not own and layers and not _KNOWN_LAYERS.fullmatch(str(layers)):
         settings.refuse(
             f"transformer_layer_spec is {layers}, a custom layer whose math is unknown."

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from unshard.sources.findings import Findings
 from unshard.sources.model import Node, Norm
-from unshard.sources.ops import rope
+from unshard.sources.ops import mup, rope
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing, is_on_in_layer
 from unshard.sources.ops.rope import Rope
 from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, Part
@@ -13,7 +13,10 @@ from unshard.sources.settings import Settings, show
 
 QUERY, KEY, VALUE = Part("query"), Part("key"), Part("value")
 QUERY_NORM, KEY_NORM = Part("query_norm"), Part("key_norm")
+OUTPUT_GATE, SINKS = Part("output_gate"), Part("sinks")
 POSITION_BIAS = Part("position_bias")  # [buckets, heads]
+
+_SOFTMAX_TYPES = {"vanilla": False, "learnable": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class PositionBias(Node):
 @dataclass(frozen=True, kw_only=True)
 class Attention(MegatronOp):
     kind: ClassVar[str] = "attention"
+    letter: ClassVar[str] = "*"
 
     heads: int
     groups: int  # key and value heads
@@ -40,6 +44,9 @@ class Attention(MegatronOp):
     position_bias: PositionBias | None = None
     query_norm: Norm | None = None  # over each head, before rope
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # those two act on all heads at once
+    has_sinks: bool = False  # one more score in each head's softmax, which is then dropped
+    has_output_gate: bool = False  # a sigmoid on each channel of the heads' results
     qkv_bias: bool = False
     output_bias: bool = False
 
@@ -49,11 +56,13 @@ class Attention(MegatronOp):
         found.take(basics, "heads", "groups", "qkv_bias", "rope", output_bias="linear_bias")
         head_dim = settings.integer("kv_channels", max(1, basics.hidden // basics.heads))
         found["head_dim"] = head_dim
-        found["score_scale"] = settings.number("softmax_scale", head_dim**-0.5)
+        found["score_scale"] = settings.number("softmax_scale", mup.score_scale(settings, head_dim))
         found["score_cap"] = settings.optional_number("attn_logit_softcapping")
         found["window"] = read_window(settings, basics, layer)
         norm = basics.norm if settings.flag("qk_layernorm") else None
         found.put(settings.take_origin(), query_norm=norm, key_norm=norm)
+        found["has_sinks"] = settings.choice("softmax_type", "vanilla", _SOFTMAX_TYPES)
+        found["has_output_gate"] = settings.flag("attention_output_gate")
         if lacks_rope(settings, basics, layer):
             found["rope"] = None
         if basics.rope:
@@ -63,22 +72,31 @@ class Attention(MegatronOp):
         return found.build(cls)
 
     def modules(self, packing: Packing) -> dict[str, Module]:
-        qkv = self._fused(packing, QUERY, KEY, VALUE)
+        gate = (OUTPUT_GATE,) if self.has_output_gate else ()
+        qkv = self._fused(packing, QUERY, *gate, KEY, VALUE)
         output = Module((OUTPUT,), Arrangement.COLUMNS)
         return {
             "input_layernorm.": Module((NORM_BEFORE,)),
             "self_attention.linear_qkv.layer_norm_": Module((NORM_BEFORE,)),
             "self_attention.linear_qkv.": qkv,
             "self_attention.query_key_value.": qkv,
-            "self_attention.q_layernorm.": Module((QUERY_NORM,)),
-            "self_attention.k_layernorm.": Module((KEY_NORM,)),
+            "self_attention.q_layernorm.": self._norm(QUERY_NORM, self.heads),
+            "self_attention.k_layernorm.": self._norm(KEY_NORM, self.groups),
+            "self_attention.core_attention.softmax_offset": Module((SINKS,), Arrangement.ROWS),
             "self_attention.linear_proj.": output,
             "self_attention.dense.": output,
             "self_attention.linear_proj.post_layernorm.": Module((NORM_AFTER,)),
         }
 
+    def _norm(self, part: Part, heads: int) -> Module:
+        if not self.norms_span_heads:
+            return Module((part,))
+        return Module((part,), Arrangement.ROWS, (heads * self.head_dim,), may_be_copied=True)
+
     def _fused(self, packing: Packing, *parts: Part) -> Module:
-        sizes = tuple((self.heads if p == QUERY else self.groups) * self.head_dim for p in parts)
+        sizes = tuple(
+            (self.groups if p in (KEY, VALUE) else self.heads) * self.head_dim for p in parts
+        )
         groups = {
             "group, role, channel": self.groups,
             "role, head, channel": None,

@@ -1,8 +1,9 @@
 """What an op needs in order to be read from a Megatron checkpoint."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from unshard.sources.model import Activation, Node, Norm, Op
 from unshard.sources.ops.rope import Rope
@@ -47,11 +48,15 @@ class Module(NamedTuple):
     sizes: tuple[int, ...] = ()
     groups: int | None = None  # one for each rank, unless given
     expert: int | str | None = None
+    is_bias: bool = False  # for a whole key; otherwise its ending tells
     may_be_copied: bool = False  # by some layers to every rank, each of which then has all `sizes`
 
 
 @dataclass(frozen=True, kw_only=True)
 class MegatronOp(Op, ABC):
+    letter: ClassVar[str]  # in the pattern of a hybrid model
+    replaces: ClassVar[str] = ""  # the letter of the usual op, whose place it can take
+
     @classmethod
     def replaces_the_usual(cls, settings: Settings, layers: int, layer: int) -> bool:
         """Whether this layer has this op in place of plain attention, or of a plain MLP."""
@@ -87,3 +92,12 @@ def is_on_in_layer(
         f"{layers} layers."
     )
     return None
+
+
+def split_up(prefix: str, widths: Mapping[Part, int], names: Sequence[str]) -> dict[str, Module]:
+    """A fused tensor, whose parts a distributed checkpoint saves under names of their own."""
+    modules = {prefix: Module(tuple(widths), Arrangement.ROWS, tuple(widths.values()))}
+    for part, name in zip(widths, names, strict=False):
+        modules[f"{prefix}weight.{name}"] = Module((part,), Arrangement.ROWS)
+        modules[f"{prefix}bias.{name}"] = Module((part,), Arrangement.ROWS, is_bias=True)
+    return modules

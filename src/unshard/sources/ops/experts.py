@@ -11,6 +11,7 @@ from unshard.sources.roles import NORM_BEFORE, Part
 from unshard.sources.settings import Settings, show
 
 ROUTER, CHOICE_BIAS, SHARED_GATE = Part("router"), Part("choice_bias"), Part("shared_gate")
+TO_LATENT, FROM_LATENT = Part("to_latent"), Part("from_latent")
 SHARED = "shared"  # stands for the shared expert's number
 COUNT_KEYS = ("num_moe_experts", "num_experts")
 
@@ -30,6 +31,7 @@ class Router(Node):
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalises: bool = True  # the chosen experts' scores, so that they sum to 1
     factor: float = 1.0  # on those shares, afterwards
+    has_bias: bool = False  # on the logits
     has_choice_bias: bool = False  # which sways the choice, and not the shares
     groups: Groups | None = None
 
@@ -37,12 +39,15 @@ class Router(Node):
 @dataclass(frozen=True, kw_only=True)
 class Experts(MegatronOp):
     kind: ClassVar[str] = "MLP"
+    letter: ClassVar[str] = "E"
+    replaces: ClassVar[str] = "-"
 
     count: int
     expert: Mlp
     router: Router
     shared_expert: Mlp | None = None
     shared_gate: bool = False  # a sigmoid that multiplies the shared expert's output
+    latent_width: int | None = None  # the routed experts then work between two projections
 
     @classmethod
     def replaces_the_usual(cls, settings: Settings, layers: int, layer: int) -> bool:
@@ -58,7 +63,9 @@ class Experts(MegatronOp):
         found["expert"] = Mlp.read(settings, basics, layer, width_key)
         settings.get("moe_layer_freq", 1)
         found.origins["layers"] = settings.take_origin()  # for a config that names the dense ones
-        found["router"] = _read_router(settings, count)
+        found["router"] = _read_router(settings, count).but(has_bias=basics.cite("linear_bias"))
+        found["latent_width"] = settings.count("moe_latent_size") or None
+        _require_plain_row_order(settings)
         if settings.peek(shared_key := "moe_shared_expert_intermediate_size"):
             shared = Mlp.read(settings, basics, layer, shared_key)
             found.put(shared.origins["width"], shared_expert=shared)
@@ -75,6 +82,8 @@ class Experts(MegatronOp):
             **dict.fromkeys(NORM_KEYS, Module((NORM_BEFORE,))),
             "mlp.router.": Module((ROUTER,)),
             "mlp.router.expert_bias": Module((CHOICE_BIAS,)),
+            "mlp.fc1_latent_proj.": Module((TO_LATENT,)),
+            "mlp.fc2_latent_proj.": Module((FROM_LATENT,)),
             "mlp.shared_experts.gate_weight": Module((SHARED_GATE,)),
         }
         for number in range(self.count):
@@ -82,6 +91,17 @@ class Experts(MegatronOp):
         if self.shared_expert:
             modules |= self.shared_expert.projections(packing, "mlp.shared_experts.", SHARED)
         return modules
+
+
+def _require_plain_row_order(settings: Settings) -> None:
+    """Gate and up rows may alternate in memory. Megatron-LM restores their order from 0.21 on."""
+    saved_by_0_21 = "max_seq_length_per_sample" in settings.values and settings.is_of("Megatron-LM")
+    for key in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
+        if settings.peek(key) and not saved_by_0_21:
+            why = (
+                "Only Megatron-LM 0.21 and later are known to save such rows in their plain order."
+            )
+            settings.require_off(key, why=why)
 
 
 def _read_router(settings: Settings, experts: int) -> Router:

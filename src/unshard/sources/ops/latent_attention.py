@@ -22,6 +22,8 @@ class LatentAttention(MegatronOp):
     """A head of `query` is (plain, rope) channels, and one of `key_value` is (plain, value)."""
 
     kind: ClassVar[str] = "attention"
+    letter: ClassVar[str] = "*"
+    replaces: ClassVar[str] = "*"
 
     heads: int
     query_rank: int | None  # without one, the queries come straight from the input
@@ -62,6 +64,9 @@ class LatentAttention(MegatronOp):
         found["score_scale"] = gain**2 * usual
         found["score_cap"] = settings.optional_number("attn_logit_softcapping")
         found["window"] = attention.read_window(settings, basics, layer)
+        for key in ("attention_output_gate", "use_mup"):
+            settings.require_off(key)
+        settings.require_off("softmax_type", "vanilla")
         require_pairs(settings, found["rope"], found["rope_dim"])
         if attention.lacks_rope(settings, basics, layer):
             settings.require_off("no_rope_freq")

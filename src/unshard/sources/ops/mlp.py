@@ -21,11 +21,14 @@ NORM_KEYS = (
 @dataclass(frozen=True, kw_only=True)
 class Mlp(MegatronOp):
     kind: ClassVar[str] = "MLP"
+    letter: ClassVar[str] = "-"
 
     width: int
     activation: Activation
     gated: bool = True
     has_bias: bool = False
+    clamp: float | None = None  # gate is at most this, and up lies within it on both sides
+    up_offset: float = 0.0  # added to up after that
 
     @classmethod
     def read(
@@ -34,6 +37,8 @@ class Mlp(MegatronOp):
         found = Findings(settings)
         found.take(basics, "activation", "gated", has_bias="linear_bias")
         found["width"] = settings.integer(width_key, 4 * basics.hidden)
+        found["clamp"] = settings.optional_number("activation_func_clamp_value")
+        found["up_offset"] = settings.optional_number("glu_linear_offset") or 0.0
         return found.build(cls)
 
     def modules(self, packing: Packing) -> dict[str, Module]:

@@ -8,13 +8,12 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from unshard.sources.megatron.variants.variant import ReadPlain, Variant
-from unshard.sources.model import Block, Cited, Model
+from unshard.sources.megatron.variants.variant import ReadPlain, Variant, with_norm_after
+from unshard.sources.model import Cited, Model
 from unshard.sources.ops.attention import Attention
 from unshard.sources.ops.rope import LinearScaling
 from unshard.sources.settings import REQUIRED, Settings, show
 
-_OUTPUT_EPSILON = 1e-5  # whatever layernorm_epsilon says
 _RELEASE = "megatron_bridge_release"
 # A key that each of these Bridge releases was the first to save. NeMo counts as earlier than all.
 _FIRST_SAVED = {0.4: "yarn_beta_fast", 0.6: "hf_model_revision", 0.8: "logit_dtype"}
@@ -37,7 +36,7 @@ def _gemma2(settings: Settings, read_plain: ReadPlain) -> Model:
     def change(op: Attention, layer: int) -> Attention:
         return op.but(score_scale=scale, window=op.window if layer % 2 == windowed_parity else None)
 
-    model = model.with_ops(Attention, change).with_blocks(_with_norm_after)
+    model = model.with_ops(Attention, change).with_blocks(with_norm_after)
     return replace(model, head=model.head and model.head.but(cap=cap))
 
 
@@ -63,7 +62,7 @@ def _gemma3(settings: Settings, read_plain: ReadPlain) -> Model:
         scaling = LinearScaling(factor * (rope.scaling.factor if rope.scaling else 1))
         return op.but(rope=rope.but(base=full_base).scaled(scaling, origin))
 
-    return model.with_ops(Attention, change).with_blocks(_with_norm_after)
+    return model.with_ops(Attention, change).with_blocks(with_norm_after)
 
 
 def _bases(settings: Settings) -> list[Cited]:
@@ -99,11 +98,6 @@ def _release(settings: Settings) -> float:
         f"Pass --set {_RELEASE}=0.3, 0.4, 0.5, 0.6 or 0.8."
     )
     return 0.0
-
-
-def _with_norm_after(block: Block) -> Block:
-    norm = block.norm_before and block.norm_before.but(epsilon=Cited(_OUTPUT_EPSILON, "the class"))
-    return replace(block, norm_after=norm)
 
 
 GEMMA2 = Variant(r"Gemma2(Model)?(Config|Provider)(\d\w*)?", "gemma2_layer_spec", _gemma2)
