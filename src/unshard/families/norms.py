@@ -63,6 +63,8 @@ def scaling(part: Part, norm: Norm | None, factor: float) -> Edit:
 
 def _restated(norm: Norm, wanted: Norm) -> tuple[Norm, float]:
     """With what has to be added to its weight. An absent weight starts as zeros."""
+    if not wanted.has_weight:
+        return norm, 0.0
     shift = float(norm.adds_one or not norm.has_weight) - float(wanted.adds_one)
     has_bias = norm.has_bias or wanted.has_bias
     return replace(norm, adds_one=wanted.adds_one, has_weight=True, has_bias=has_bias), shift

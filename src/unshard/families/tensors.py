@@ -17,6 +17,7 @@ from unshard.sources.roles import (
     NORM_AFTER,
     NORM_BEFORE,
     POSITIONS,
+    STREAM_SCALE,
     Owner,
     Role,
 )
@@ -91,3 +92,5 @@ def _in_block(
         block.op, Scope(owner, f"{path}.{own.module}", hidden, own.parts)
     )
     yield from layer.norm(NORM_AFTER, own.norm_after, block.norm_after, hidden)
+    if block.scales_stream:
+        yield layer.vector(STREAM_SCALE, "layer_scalar", 1)

@@ -172,8 +172,8 @@ class BlockwisePass:
             del self._given[branch.owner]
         else:
             self._failed.append(branch)
-        self._due, self._last = given[_PROMPT] + found[_PROMPT], branch.owner
-        self._alone = self._alone + wanted[_ALONE]
+        self._due, self._last = branch.onto(given[_PROMPT], found[_PROMPT]), branch.owner
+        self._alone = branch.onto(self._alone, wanted[_ALONE])
         branches = self._reference.branches
         self._progress((branches.index(branch) + 1) / (len(branches) + 1))
 

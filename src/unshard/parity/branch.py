@@ -10,7 +10,7 @@ import torch
 
 from unshard.parity.source_weights import SourceWeights
 from unshard.sources.model import Block, Norm, Op
-from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, Owner, Part, Role
+from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, STREAM_SCALE, Owner, Part, Role
 
 if TYPE_CHECKING:
     from contextlib import ExitStack
@@ -55,6 +55,12 @@ class Branch(ABC, Generic[AnOp]):
         return self.norm(
             NORM_AFTER, self.block.norm_after, self.compute(x * gain, context), context
         )
+
+    def onto(self, stream: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        """The residual stream after this block."""
+        if self.block.scales_stream:
+            return (stream + result) * self.weights.whole(Role(self.owner, STREAM_SCALE))
+        return stream + result
 
     @abstractmethod
     def compute(self, x: torch.Tensor, context: Context) -> torch.Tensor:

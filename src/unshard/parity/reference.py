@@ -33,7 +33,7 @@ class Reference:
             x = self.embed(ids)
             for branch in self.branches:
                 if branch.owner.stack == stack:
-                    x = x + branch(x, context)
+                    x = branch.onto(x, branch(x, context))
             memory, memory_mask = self.final_norm(stack, x), mask
         assert memory is not None
         return self.head(memory) if self.model.head else memory

@@ -59,6 +59,7 @@ class Block(Node):
     op: Op
     norm_before: Norm | None
     norm_after: Norm | None = None
+    scales_stream: bool = False  # x is then multiplied by a stored number
     # A hybrid model saves each block as a layer of its own.
     stored_layer: int | None = field(default=None, compare=False)
 

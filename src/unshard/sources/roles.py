@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # A weight's job within its owner. Each op defines its own. A norm's is the name of its field.
 Part = NewType("Part", str)
 NORM_BEFORE, NORM_AFTER, FINAL_NORM = Part("norm_before"), Part("norm_after"), Part("final_norm")
+STREAM_SCALE = Part("stream_scale")
 OUTPUT = Part("output")  # the projection with which an op ends
 
 

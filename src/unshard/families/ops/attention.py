@@ -24,7 +24,7 @@ from unshard.sources.ops.attention import (
 from unshard.sources.roles import OUTPUT, Role
 from unshard.weights.rules import CopiedFor, Expression, RopeHalves, Scaled, Take
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @weights.register
@@ -36,7 +36,8 @@ def _(op: Attention, scope: Scope) -> Iterator[Weight]:
     projections = (scope.linear(p, "q_proj", (queries, scope.hidden), op.qkv_bias) for p in asking)
     yield from in_groups(op.heads if op.has_output_gate else 1, *projections)
     yield from scope.linear(KEY, "k_proj", (keys, scope.hidden), op.qkv_bias)
-    yield from scope.linear(VALUE, "v_proj", (keys, scope.hidden), op.qkv_bias)
+    if not op.keys_are_values:
+        yield from scope.linear(VALUE, "v_proj", (keys, scope.hidden), op.qkv_bias)
     yield from scope.linear(OUTPUT, "o_proj", (scope.hidden, queries), op.output_bias)
     spans = op.norms_span_heads
     yield from scope.norm(QUERY_NORM, "q_norm", op.query_norm, queries if spans else op.head_dim)
@@ -72,7 +73,7 @@ def window(model: Model) -> Cited:
 
 def layer_types(model: Model) -> Cited:
     ops = model.ops(Attention)
-    return ops[0].cite("window", [_SLIDING if op.window else _FULL for op in ops])
+    return ops[0].cite("window", [SLIDING if op.window else FULL for op in ops])
 
 
 def windows_by_layer(model: Model) -> Config:
@@ -83,7 +84,7 @@ def by_layer_type(
     config: Config, full: Attention, sliding: Attention | None = None
 ) -> list[Attention]:
     windowed = replace(sliding or full, window=config["sliding_window"])
-    return [windowed if kind == _SLIDING else full for kind in config["layer_types"]]
+    return [windowed if kind == SLIDING else full for kind in config["layer_types"]]
 
 
 def zero_biases(block: Block, wanted: Block) -> Folded | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from unshard.parity.branch import Branch, Context, capped
+from unshard.parity.branch import Branch, Context, capped, normalize
 from unshard.parity.comparison import Comparison
 from unshard.parity.ops import position_bias
 from unshard.parity.ops.keys_in_view import check_keys_in_view
@@ -20,6 +20,7 @@ from unshard.sources.ops.attention import (
     QUERY_NORM,
     SINKS,
     VALUE,
+    VALUE_NORM,
     Attention,
     CrossAttention,
 )
@@ -37,11 +38,13 @@ class SelfAttentionBranch(Branch[Attention], op=Attention):
 
     def compute(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         op = self.op
-        parts = (QUERY, KEY, VALUE, OUTPUT_GATE) if op.has_output_gate else (QUERY, KEY, VALUE)
+        parts = [QUERY, KEY, KEY if op.keys_are_values else VALUE]
+        parts += [OUTPUT_GATE] * op.has_output_gate
         q, k, v, *gate = self.weights.project(self.owner, x, *parts)
         q = self._by_head(QUERY_NORM, op.query_norm, q, context)
         k = self._by_head(KEY_NORM, op.key_norm, k, context)
         v = v.unflatten(-1, (-1, op.head_dim))
+        v = normalize(v, op.value_norm, Role(self.owner, VALUE_NORM), self.weights)
         if self._turn:
             q, k = self._turn(q, context.positions), self._turn(k, context.positions)
         k, v = (part.repeat_interleave(op.heads // op.groups, 2) for part in (k, v))

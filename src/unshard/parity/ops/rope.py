@@ -39,7 +39,7 @@ def _frequencies(rope: Rope, channels: int) -> torch.Tensor:
         case YarnScaling(factor) as yarn:
             kept = 1 - _yarn_ramp(yarn, rope.base, channels)
             return 1.0 / (factor * periods) * (1 - kept) + plain * kept
-    return plain
+    return plain * (torch.arange(len(plain)) < rope.turning_share * channels // 2)
 
 
 def _yarn_ramp(yarn: YarnScaling, base: float, channels: int) -> torch.Tensor:

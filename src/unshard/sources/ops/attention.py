@@ -12,7 +12,7 @@ from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, 
 from unshard.sources.settings import Settings, show
 
 QUERY, KEY, VALUE = Part("query"), Part("key"), Part("value")
-QUERY_NORM, KEY_NORM = Part("query_norm"), Part("key_norm")
+QUERY_NORM, KEY_NORM, VALUE_NORM = Part("query_norm"), Part("key_norm"), Part("value_norm")
 OUTPUT_GATE, SINKS = Part("output_gate"), Part("sinks")
 POSITION_BIAS = Part("position_bias")  # [buckets, heads]
 
@@ -45,6 +45,8 @@ class Attention(MegatronOp):
     query_norm: Norm | None = None  # over each head, before rope
     key_norm: Norm | None = None
     norms_span_heads: bool = False  # those two act on all heads at once
+    value_norm: Norm | None = None  # over each head
+    keys_are_values: bool = False  # as they are before their norm and rope
     has_sinks: bool = False  # one more score in each head's softmax, which is then dropped
     has_output_gate: bool = False  # a sigmoid on each channel of the heads' results
     qkv_bias: bool = False
@@ -74,6 +76,8 @@ class Attention(MegatronOp):
     def modules(self, packing: Packing) -> dict[str, Module]:
         gate = (OUTPUT_GATE,) if self.has_output_gate else ()
         qkv = self._fused(packing, QUERY, *gate, KEY, VALUE)
+        if self.keys_are_values:
+            qkv = qkv._replace(parts=qkv.parts[:-1])
         output = Module((OUTPUT,), Arrangement.COLUMNS)
         return {
             "input_layernorm.": Module((NORM_BEFORE,)),
@@ -86,6 +90,7 @@ class Attention(MegatronOp):
             "self_attention.linear_proj.": output,
             "self_attention.dense.": output,
             "self_attention.linear_proj.post_layernorm.": Module((NORM_AFTER,)),
+            "post_self_attn_layernorm.": Module((NORM_AFTER,)),
         }
 
     def _norm(self, part: Part, heads: int) -> Module:

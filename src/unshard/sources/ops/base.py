@@ -41,7 +41,10 @@ class Packing(NamedTuple):
 
 
 class Module(NamedTuple):
-    """The parts that one stored tensor holds. With several, see `Fusion`."""
+    """The parts that one stored tensor holds. With several, see `Fusion`.
+
+    Where there are more `sizes` than `parts`, the last rows are unused.
+    """
 
     parts: tuple[Part, ...]
     arrangement: Arrangement = Arrangement.COPIES

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from unshard.sources.findings import Findings
 from unshard.sources.model import Activation
 from unshard.sources.ops.base import Basics, MegatronOp, Module, Packing
-from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, Arrangement, Part
+from unshard.sources.roles import NORM_AFTER, NORM_BEFORE, OUTPUT, STREAM_SCALE, Arrangement, Part
 from unshard.sources.settings import Settings
 
 GATE, UP = Part("gate"), Part("up")
@@ -46,6 +46,8 @@ class Mlp(MegatronOp):
             **dict.fromkeys(NORM_KEYS, Module((NORM_BEFORE,))),
             **self.projections(packing, "mlp."),
             "mlp.linear_fc2.post_layernorm.": Module((NORM_AFTER,)),
+            "post_mlp_layernorm.": Module((NORM_AFTER,)),
+            "layer_scalar": Module((STREAM_SCALE,)),
         }
 
     def projections(

@@ -37,6 +37,7 @@ Scaling = LinearScaling | Llama3Scaling | YarnScaling | None
 class Rope(Node):
     base: float
     share: float = 1.0  # of a head's channels, the first ones
+    turning_share: float = 1.0  # of its pairs, the fastest ones; the others stand still
     interleaved: bool = False  # pairs channel 2j with 2j + 1, not j with j + half
     scaling: Scaling = None
     amplitude: float = 1.0  # multiplies cos and sin
