@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from unshard.containers.tensor import Tensor, concatenate, row_major
 from unshard.errors import Refusal
@@ -10,6 +10,7 @@ from unshard.sources.checkpoint import Inventory
 from unshard.sources.megatron import naming
 from unshard.sources.megatron.stores import Parallelism, RankTensors
 from unshard.sources.model import Model
+from unshard.sources.ops.attention import Attention
 from unshard.sources.ops.base import Packing
 from unshard.sources.ops.experts import Experts
 from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, Arrangement, Owner, Role
@@ -19,13 +20,13 @@ _LAYER = re.compile(r"(?:decoder|encoder)\.layers\.(?:(\d+)\.)?(.+)")
 _EXPERT = re.compile(
     r"mlp\.experts\.(?:(?:local_)?experts\.)?(?:(\d+)\.)?(linear_fc[12]\.(?:weight|bias))(\d*)"
 )
+_ATTENTION_OF_A_KIND = re.compile(r"self_attention_(sliding|global)")
 _CORE = Packing()
 
 
 def name_tensors(
     ranks: list[RankTensors], sizes: Parallelism, model: Model, packing: Packing = _CORE
 ) -> Inventory:
-    layers = model.stacks["decoder"].layers
     experts = max((op.count for op in model.ops(Experts)), default=0)
 
     def spell(rank: RankTensors) -> Iterator[tuple[str, Tensor]]:
@@ -34,8 +35,9 @@ def name_tensors(
             if not (match := _LAYER.fullmatch(key)):
                 yield key, tensor
                 continue
+            rest, layers = _stacked_layers(match[2], model)
             for index, piece in [(int(match[1]), tensor)] if match[1] else _unstack(tensor, layers):
-                for name, part in _by_expert(match[2], piece, experts, sizes.expert, model.hidden):
+                for name, part in _by_expert(rest, piece, experts, sizes.expert, model.hidden):
                     yield f"decoder.layers.{index}.{name}", part
 
     inventory = naming.name_tensors(
@@ -62,13 +64,22 @@ def _outside_layers(model: Model) -> naming.Outside:
     }
 
 
+def _stacked_layers(key: str, model: Model) -> tuple[str, Sequence[int]]:
+    """Its usual key, and the layers that have it. Gemma 4 stacks each kind of attention apart."""
+    if not (match := _ATTENTION_OF_A_KIND.match(key)):
+        return key, range(model.stacks["decoder"].layers)
+    has_window = [bool(op.window) for op in model.ops(Attention)]
+    layers = [layer for layer, has in enumerate(has_window) if has == (match[1] == "sliding")]
+    return f"self_attention{key[match.end() :]}", layers
+
+
 def _by_expert(
     key: str, tensor: Tensor, experts: int, expert_ranks: int, hidden: int
 ) -> Iterator[tuple[str, Tensor]]:
     local = experts // expert_ranks
     if match := _EXPERT.fullmatch(key):
         number = match[1] or match[3]
-        for index, piece in [(int(number), tensor)] if number else _unstack(tensor, experts):
+        for index, piece in [(int(number), tensor)] if number else _unstack(tensor, range(experts)):
             yield f"mlp.experts.{index}.{match[2]}", piece
     elif key in ("mlp.experts.weight1", "mlp.experts.weight2") and local:
         # The old grouped layout is (experts, in, out) in memory, whatever shape it is saved with.
@@ -84,13 +95,13 @@ def _by_expert(
         yield key, tensor
 
 
-def _unstack(tensor: Tensor, count: int) -> list[tuple[int, Tensor]]:
-    if tensor.shape[:1] != (count,):
+def _unstack(tensor: Tensor, numbers: Sequence[int]) -> list[tuple[int, Tensor]]:
+    if tensor.shape[:1] != (count := len(numbers),):
         raise Refusal(
             f"{tensor.name} has the shape {list(tensor.shape)}, but the settings imply a stack "
             f"of {count} (num_layers, or the number of experts)."
         )
-    return list(enumerate(tensor.unstack(0)))
+    return list(zip(numbers, tensor.unstack(0), strict=True))
 
 
 def _with_halves_joined(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
