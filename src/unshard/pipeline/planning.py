@@ -60,6 +60,7 @@ class Planned(Loaded):
             source_format=self.checkpoint.format,
             step=self.checkpoint.step,
             architecture=target.architecture,
+            kind=target.kind,
             parameters=target.plan.parameters,
             dtype=target.plan.dtype,
             weight_bytes=target.plan.nbytes,

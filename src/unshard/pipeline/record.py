@@ -14,6 +14,7 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.errors import Refusal, damage, parsing
 from unshard.parity.verdict import Verdict
+from unshard.sources.model import Kind
 from unshard.weights.workers import run_all
 
 FORMAT_VERSION = 2
@@ -38,6 +39,7 @@ class Description:
     source_format: str
     step: int | None
     architecture: str
+    kind: Kind
     parameters: int
     dtype: str
     weight_bytes: int
@@ -69,10 +71,19 @@ class Record(Description):
         with parsing(folder / RECORD):
             if data["format_version"] > FORMAT_VERSION:
                 raise NewerFormat(f"{folder} was written by a newer unshard. Upgrade to use it.")
+            if "kind" not in data:
+                data["kind"] = _kind_in_format_1(data["architecture"])
             found = Record(**data)
             if not all(re.fullmatch(r"(conversion/)?\w[\w.-]*", name) for name in found.own_files):
                 raise damage(folder / RECORD, "it lists a file that unshard would not write")
             return found
+
+
+def _kind_in_format_1(architecture: str) -> Kind:
+    """Its only models with an encoder were T5's and UMT5's."""
+    if architecture.endswith("EncoderModel"):
+        return "encoder"
+    return "encoder-decoder" if "T5" in architecture else "decoder"
 
 
 def read_verdict(file: Place) -> Verdict:

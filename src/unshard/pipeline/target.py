@@ -11,7 +11,7 @@ from unshard.pipeline import given_config, tokens
 from unshard.pipeline.options import Options, parse_size
 from unshard.pipeline.record import json_bytes
 from unshard.sources.checkpoint import Checkpoint
-from unshard.sources.model import Cited
+from unshard.sources.model import Cited, Kind
 from unshard.sources.roles import EMBEDDING, HEAD
 from unshard.tokenizer.export import SourceTokenizer
 from unshard.weights.plan import Plan, make_plan
@@ -21,6 +21,7 @@ from unshard.weights.plan import Plan, make_plan
 class Target:
     """The Transformers folder that is planned."""
 
+    kind: Kind
     config: dict[str, Any]
     origins: dict[str, str]
     generation_config: dict[str, Any] | None
@@ -116,6 +117,7 @@ def synthesize(
         notes += exported.vocabulary.carried.notes
     generation = tokens.generation_config(checkpoint.tokenizer, tokenizer, ids)
     return Target(
+        kind=fit.source.kind,
         config=config,
         origins=origins,
         generation_config=None if options.encoder_only else generation,

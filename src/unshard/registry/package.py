@@ -24,7 +24,7 @@ LOADER_FILES = {"MLmodel", "code"}
 
 def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str) -> None:
     """Everything but the folder itself, which belongs under `WEIGHTS`."""
-    is_encoder = record.architecture.endswith("EncoderModel")
+    is_encoder = record.kind == "encoder"
     length = ParamSpec("max_new_tokens", DataType.long, unshard_loader.NEW_TOKENS)
     signature = ModelSignature(
         inputs=Schema([ColSpec(DataType.string)]),
@@ -35,11 +35,16 @@ def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str)
         run_id=run_id, model_id=model_id, signature=signature, model_size_bytes=record.weight_bytes
     )
     mlflow.pyfunc.add_to_model(
-        model, "unshard_loader", data=WEIGHTS, code="code", python_env="python_env.yaml"
+        model,
+        "unshard_loader",
+        data=WEIGHTS,
+        code="code",
+        python_env="python_env.yaml",
+        model_config={"kind": record.kind},
     )
     (stage / "code").mkdir()
     shutil.copyfile(unshard_loader.__file__, stage / "code" / "unshard_loader.py")
-    if record.has_tokenizer and not is_encoder and "T5" not in record.architecture:
+    if record.has_tokenizer and record.kind == "decoder":
         _add_transformers_flavor(model, stage, folder, record)
     model.save(stage / "MLmodel")
 

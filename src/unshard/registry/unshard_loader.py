@@ -1,5 +1,6 @@
 """The pyfunc of a registered model. It ships with the model, and runs without unshard."""
 
+import math
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ ROLES = ("bos", "eos", "pad", "decoder_start")
 class TextModel:
     """Takes texts. Gives each one's continuation or, from an encoder, its mean hidden state."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, kind: str) -> None:
         import torch
         import transformers
 
+        self._kind = kind
         config = transformers.AutoConfig.from_pretrained(folder)
         model_class = getattr(transformers, config.architectures[0])
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -49,25 +51,25 @@ class TextModel:
     def _answer(self, text: str, limit: int) -> Any:
         import torch
 
-        config = self.model.config
         ids = self.tokenizer(text).input_ids or [self.tokenizer.eos_token_id]
         inputs = {"input_ids": torch.tensor([ids], device=self._device)}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        if config.architectures[0].endswith("EncoderModel"):
+        if self._kind == "encoder":
             with torch.no_grad():
                 return self.model(**inputs).last_hidden_state[0].float().mean(0).tolist()
-        if not config.is_encoder_decoder:
-            limit = min(limit, config.max_position_embeddings - len(ids))
-            if limit < 1:
-                raise ValueError(f"A text of {len(ids)} tokens fills this model's whole context.")
+        # What is written follows the prompt, or the one token that a second stack starts with.
+        start = len(ids) if self._kind == "decoder" else 1
+        context = getattr(self.model.config, "max_position_embeddings", math.inf)
+        if start >= context or len(ids) > context:
+            raise ValueError(f"A text of {len(ids)} tokens fills this model's whole context.")
+        limit = int(min(limit, context - start))
         output = self._greedy.generate(**inputs, max_new_tokens=limit, do_sample=False)[0]
-        written = output[1:] if config.is_encoder_decoder else output[len(ids) :]
-        return self.tokenizer.decode(written, skip_special_tokens=True)
+        return self.tokenizer.decode(output[start:], skip_special_tokens=True)
 
 
 def _fits_in_float32(folder: str) -> bool:
     return sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) < 1 << 30
 
 
-def _load_pyfunc(path: str) -> TextModel:
-    return TextModel(path)
+def _load_pyfunc(path: str, model_config: dict[str, str]) -> TextModel:
+    return TextModel(path, model_config["kind"])

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 from unshard.sources.roles import Owner
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu", "relu2"]
+Kind = Literal["decoder", "encoder", "encoder-decoder"]
 NormKind = Literal["RMSNorm", "LayerNorm"]
 
 
@@ -83,6 +84,7 @@ class Embedding(Node):
 @dataclass(frozen=True, kw_only=True)
 class Head(Node):
     tied: bool
+    has_bias: bool = False
     scale: float = 1.0  # of its input
     cap: float | None = None  # logits = cap * tanh(logits / cap)
 
@@ -98,6 +100,12 @@ class Model(Node):
     head: Head | None
     context: int | None = None
     dropout: float = field(default=0.0, compare=False)
+
+    @property
+    def kind(self) -> Kind:
+        if "encoder" not in self.stacks:
+            return "decoder"
+        return "encoder-decoder" if "decoder" in self.stacks else "encoder"
 
     def blocks(self) -> Iterator[tuple[Owner, Block]]:
         for name, stack in self.stacks.items():
@@ -124,8 +132,8 @@ class Model(Node):
 
     def label(self, owner: Owner) -> str:
         """A block's name in messages."""
-        is_plain_decoder = list(self.stacks) == ["decoder"]
-        return f"{'' if is_plain_decoder else f'{owner.stack} '}layer {owner.layer} {owner.block}"
+        stack = "" if self.kind == "decoder" else f"{owner.stack} "
+        return f"{stack}layer {owner.layer} {owner.block}"
 
     def encoder_only(self) -> "Model":
         return replace(self, stacks={"encoder": self.stacks["encoder"]}, head=None)
