@@ -46,6 +46,7 @@ class Anatomy:
     blocks: dict[Owner, list[nn.Module]] = field(default_factory=dict)  # as they run
     final_norms: dict[str, nn.Module] = field(default_factory=dict)
     labels: dict[nn.Module, str] = field(default_factory=dict)
+    stream_scale: float = 1.0  # see stream_scale.py
 
     def op(self, owner: Owner) -> Any:
         return next(module for module in self.blocks[owner] if not is_norm(module))

@@ -17,6 +17,7 @@ from unshard.parity import (
     cache,
     chat,
     defaults,
+    stream_scale,
     streaming,
     structure,
     tables,
@@ -122,6 +123,7 @@ def _compare_numbers(
 ) -> dict[str, float] | None:
     """Returns what a cast has cost, if there was one."""
     reference = comparison.reference
+    stream_scale.undo(comparison)
     tables.check(comparison)
     for kind in dict.fromkeys(type(branch) for branch in reference.branches):
         kind.probe(comparison, [branch for branch in reference.branches if type(branch) is kind])

@@ -9,7 +9,7 @@ from unshard.discovery import import_all
 from unshard.parity.branch import Branch, Context, capped, normalize
 from unshard.parity.source_weights import SourceWeights
 from unshard.sources.model import Model
-from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, Owner, Role
+from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, HEAD_BIAS, POSITIONS, Owner, Role
 
 Inputs = Mapping[str, torch.Tensor]  # under Transformers' names
 
@@ -67,4 +67,7 @@ class Reference:
         head = self.model.head
         assert head is not None
         role = EMBEDDING if head.tied else HEAD
-        return capped(self.weights.linear(role.owner, x * head.scale, role.part), head.cap)
+        logits = self.weights.linear(role.owner, x * head.scale, role.part)
+        if head.tied and head.has_bias:  # an untied head has added its own
+            logits = logits + self.weights.whole(HEAD_BIAS)
+        return capped(logits, head.cap)

@@ -1,5 +1,6 @@
 """Every row of the embedding and of the position table, which no prompt would reach."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -15,18 +16,31 @@ Table = Callable[[torch.Tensor], torch.Tensor]
 
 
 def check(comparison: Comparison) -> None:
-    reference = comparison.reference
-    tokens, *positions = next(iter(comparison.anatomy.tables.values()))
-    # Where a class applies the scale after its table, the residual stream shows that it does.
-    unscaled = partial(reference.weights.lookup, EMBEDDING)
-    wanted = reference.token_vectors if hasattr(tokens, "embed_scale") else unscaled
-    _every_row(comparison, anatomy.EMBEDDING, tokens, wanted, comparison.rows)
-    for table in positions:
-        rows = reference.model.embedding.learned_positions
-        _every_row(comparison, anatomy.POSITIONS, table, reference.position_vectors, rows)
+    reference, parts = comparison.reference, comparison.anatomy
+    # The stacks may each have their own tables, or be tied to the same stored ones.
+    stacks = {tuple(t.weight.pieces[0] for t in own): own for own in parts.tables.values()}
+    errors: dict[str, list[float]] = defaultdict(list)
+    for tokens, *positions in stacks.values():
+        # Where a class applies the scale after its table, the residual stream shows that it does.
+        unscaled = partial(reference.weights.lookup, EMBEDDING)
+        wanted = reference.token_vectors if hasattr(tokens, "embed_scale") else unscaled
+        errors[anatomy.EMBEDDING] += _every_row(comparison, tokens, wanted, comparison.rows)
+        for table in positions:
+            found = partial(_position_rows, table.weight, parts.stream_scale)
+            rows = reference.model.embedding.learned_positions
+            errors[anatomy.POSITIONS] += _every_row(
+                comparison, found, reference.position_vectors, rows
+            )
+    for name, own in errors.items():
+        comparison.record(name, "every row", float(torch.tensor(own).max()))
 
 
-def _every_row(comparison: Comparison, name: str, found: Table, wanted: Table, rows: int) -> None:
+def _position_rows(table: torch.Tensor, scale: float, positions: torch.Tensor) -> torch.Tensor:
+    """Not through its module, since those of different classes take different arguments."""
+    return torch.nn.functional.embedding(positions, table) / scale
+
+
+def _every_row(comparison: Comparison, found: Table, wanted: Table, rows: int) -> list[float]:
     step = max(1, BLOCK_ELEMENTS // 4 // comparison.reference.model.hidden)
     errors = []
     for ids in torch.arange(rows, device=comparison.device).split(step):
@@ -34,4 +48,4 @@ def _every_row(comparison: Comparison, name: str, found: Table, wanted: Table, r
         errors.append(
             0.0 if torch.equal(*pair) and pair[0].sum().isfinite() else relative_error(*pair)
         )
-    comparison.record(name, "every row", float(torch.tensor(errors).max()))
+    return errors

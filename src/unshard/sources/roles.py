@@ -38,6 +38,7 @@ class Role(NamedTuple):
 EMBEDDING = Role(Owner(), Part("embedding"))
 POSITIONS = Role(Owner(), Part("positions"))
 HEAD = Role(Owner(), Part("head"))
+HEAD_BIAS = HEAD._replace(is_bias=True)
 
 
 class Arrangement(Enum):
