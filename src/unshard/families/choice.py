@@ -8,6 +8,7 @@ from unshard.errors import Refusal, some
 from unshard.families.family import Family, Unfit
 from unshard.families.fit import Fit, attempt
 from unshard.sources.model import Model
+from unshard.sources.ops.mlp import Mlp
 
 
 def families() -> list[Family]:
@@ -50,7 +51,16 @@ def choose(
         raise Refusal(f"No Transformers class computes this model: {some(unfit, len(unfit))}.")
     nearest = fits[0]
     raise Refusal(
-        f"No Transformers class computes this model. The nearest is {nearest.architecture}, but "
-        + "; ".join(nearest.objections)
-        + "."
+        f"No Transformers class computes this model. {_what_it_is(model)}The nearest is "
+        f"{nearest.architecture}, but {'; '.join(nearest.objections)}."
     )
+
+
+def _what_it_is(model: Model) -> str:
+    """Encoder-decoders have few classes, and these three choices decide among them."""
+    if model.kind == "decoder":
+        return ""
+    positions = "learned" if model.embedding.learned_positions else "relative"
+    mlp = "a gated" if any(op.gated for op in model.ops(Mlp)) else "an ungated"
+    norm = model.stacks["encoder"].final_norm.kind
+    return f"It is an encoder-decoder with {positions} positions, {norm} and {mlp} MLP. "

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from unshard.families.scope import Scope, Weight
 from unshard.sources.model import Activation, Block, Model, Op
-from unshard.sources.roles import Part, Role
+from unshard.sources.roles import Owner, Part, Role
 from unshard.weights.rules import Expression
 
 Config = dict[str, Any]  # as a family states it, a value from the checkpoint is `Cited`
 Edit = Callable[[Role, Expression], Expression]
+Edits = dict[Owner, list[Edit]]  # by block, or by the stack or model for what is in no block
 AnOp = TypeVar("AnOp", bound=Op)
 
 ACTIVATIONS: dict[Activation, str] = {
@@ -54,9 +55,11 @@ class Names:
     blocks: Mapping[str, BlockNames]  # by the op's kind
     layer: str = "model.layers.{layer}"
     embedding: str = "model.embed_tokens"
+    untied_embedding: str = ""  # where each stack wants a copy, if the head is not tied
     positions: str = ""
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    head_bias: str = ""  # a matrix of one row
     transposed: bool = False  # the blocks' matrices are [in, out]
     # The order of the tensors is part of the bytes by which stored folders are recognised.
     first_in_layer: tuple[Part, ...] = ()
@@ -75,6 +78,7 @@ class Family:
     computes: Callable[[Config], Model]
     names: Names
     folds: tuple[Fold, ...]
+    fold_of_the_stream: Callable[[Model, Model, Edits], Model] | None = None  # before those
     fault_in_version_4: Callable[[Config], str | None] = lambda config: None
     other_names: str = ""  # a pattern for what runs call it, if that is not its model_type
     is_last_resort: bool = False  # for math that a better-known class computes too

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from unshard.errors import some
 from unshard.families import differences, norms
-from unshard.families.family import Config, Edit, Family, Unfit
+from unshard.families.family import Config, Edits, Family, Unfit
 from unshard.sources.model import Cited, Model
-from unshard.sources.roles import Owner
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Fit:
     config: Config
     source: Model
     computed: Model  # what the class computes from `config`
-    edits: dict[Owner, list[Edit]]  # by block, or by stack for a final norm
+    edits: Edits
     folds: int  # how many kinds were needed
     objections: list[str]
     distance: int  # how far it is from fitting
@@ -32,12 +31,12 @@ def attempt(family: Family, model: Model, encoder_only: bool) -> Fit:
     computed, architecture = family.computes(plain), family.architecture
     if encoder_only:
         if not family.encoder_architecture:
-            raise Unfit("has no encoder")
+            raise Unfit("has no class for its encoder alone")
         model, computed = model.encoder_only(), computed.encoder_only()
         architecture = family.encoder_architecture
         config = config | {"is_encoder_decoder": False, "use_cache": False}
         config.pop("decoder_layers", None)
-    edits: dict[Owner, list[Edit]] = defaultdict(list)
+    edits: Edits = defaultdict(list)
     folded, folds = _fold(family, model, computed, edits)
     found = differences.between(folded, computed)
     objections = [_describe(difference, blocks) for difference, blocks in found.items()]
@@ -48,12 +47,12 @@ def attempt(family: Family, model: Model, encoder_only: bool) -> Fit:
     )
 
 
-def _fold(
-    family: Family, model: Model, computed: Model, edits: dict[Owner, list[Edit]]
-) -> tuple[Model, int]:
+def _fold(family: Family, model: Model, computed: Model, edits: Edits) -> tuple[Model, int]:
     """The model after the family's exact rewrites, and how many kinds of them applied."""
     wanted, used = dict(computed.blocks()), set()
     blocks = defaultdict(list)
+    if family.fold_of_the_stream:
+        model = family.fold_of_the_stream(model, computed, edits)
     for owner, block in model.blocks():
         for fold in (norms.as_the_class_stores, *family.folds) if owner in wanted else ():
             if folded := fold(block, wanted[owner]):

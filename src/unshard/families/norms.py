@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from unshard.families.differences import are_close
-from unshard.families.family import Edit, Folded
+from unshard.families.family import Edit, Edits, Folded
 from unshard.sources.model import Block, Model, Norm
-from unshard.sources.roles import FINAL_NORM, OUTPUT, Owner, Part, Role
+from unshard.sources.roles import EMBEDDING, FINAL_NORM, OUTPUT, POSITIONS, Owner, Part, Role
 from unshard.weights.rules import Expression, Scaled, Shifted
 
 
@@ -25,7 +25,7 @@ def as_the_class_stores(block: Block, wanted: Block) -> Folded | None:
     return None if changed == block else Folded(changed, _shifting(shifts))
 
 
-def fold_final(model: Model, computed: Model, edits: dict[Owner, list[Edit]]) -> Model:
+def fold_final(model: Model, computed: Model, edits: Edits) -> Model:
     """The same for the final norms. The last one also takes up a factor before the head."""
     stacks, head = dict(model.stacks), model.head
     for name in stacks.keys() & computed.stacks.keys():
@@ -36,6 +36,28 @@ def fold_final(model: Model, computed: Model, edits: dict[Owner, list[Edit]]) ->
         factor = head.scale / computed.head.scale
         edits[Owner("decoder")].append(scaling(FINAL_NORM, stacks["decoder"].final_norm, factor))
         head = replace(head, scale=computed.head.scale)
+    if head and computed.head and computed.head.has_bias:
+        head = replace(head, has_bias=True)  # of zeros, if it had none
+    return replace(model, stacks=stacks, head=head)
+
+
+def stream_epsilon(model: Model, computed: Model, edits: Edits) -> Model:
+    """Like `output_epsilon`, with all that goes into the residual stream multiplied by c."""
+    mine, theirs = (m.stacks["decoder"].final_norm.epsilon for m in (model, computed))
+    if are_close(mine, theirs):
+        return model
+    factor = (theirs / mine) ** 0.5
+    edits[Owner()] += (scaling(role.part, None, factor) for role in (EMBEDDING, POSITIONS))
+    for owner, _ in model.blocks():
+        edits[owner].append(scaling(OUTPUT, None, factor))
+
+    def scaled(norm: Norm) -> Norm:
+        return replace(norm, epsilon=norm.epsilon * factor**2)
+
+    model = model.with_blocks(lambda b: b.but(norm_before=b.norm_before and scaled(b.norm_before)))
+    stacks = {name: s.but(final_norm=scaled(s.final_norm)) for name, s in model.stacks.items()}
+    if (head := model.head) and head.tied:
+        head = replace(head, scale=head.scale / factor)
     return replace(model, stacks=stacks, head=head)
 
 

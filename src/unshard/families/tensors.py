@@ -14,6 +14,7 @@ from unshard.sources.roles import (
     EMBEDDING,
     FINAL_NORM,
     HEAD,
+    HEAD_BIAS,
     NORM_AFTER,
     NORM_BEFORE,
     POSITIONS,
@@ -28,16 +29,17 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
     """The rows are the vocabulary's. A weight that only the class has starts as zeros."""
     import_all("unshard.families.ops")
     names = fit.family.names
-    in_source = {weight.role for weight in _weights(fit.source, names, stored_rows)}
-
     shapes: dict[Shape, Shape] = {}  # few differ, so the rules share them
+    in_source = {
+        weight.role: shapes.setdefault(weight.shape, weight.shape)
+        for weight in _weights(fit.source, names, stored_rows)
+    }
 
     def expression(role: Role, shape: Shape) -> Expression:
-        shape = shapes.setdefault(shape, shape)
-        found: Expression = Take(role, shape) if role in in_source else Zeros(shape)
+        found: Expression = Take(role, in_source[role]) if role in in_source else Zeros(shape)
         for edit in fit.edits.get(role.owner._replace(expert=None), ()):
             found = edit(role, found)
-        is_padded = role in (EMBEDDING, HEAD) and kept_rows != stored_rows
+        is_padded = role in (EMBEDDING, HEAD, HEAD_BIAS) and kept_rows != stored_rows
         return FirstRows(found, kept_rows) if is_padded else found
 
     rules = []
@@ -47,15 +49,15 @@ def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
         whole = parts[0] if len(parts) == 1 and not first.target_shape else first.join(parts)
         if names.transposed and first.role.owner.block and len(first.shape) == 2:
             whole = Transposed(whole)
-        rules.append(Rule(target, whole, first.may_be_cast, first.target_shape))
+        shape = (1, kept_rows) if first.role == HEAD_BIAS else first.target_shape
+        rules.append(Rule(target, whole, first.may_be_cast, shape))
     return sorted(rules, key=lambda rule: names.zeros_last and not rule.expression.roles)
 
 
 def _weights(model: Model, names: Names, rows: int) -> Iterator[Weight]:
     yield Weight(EMBEDDING, f"{names.embedding}.weight", (rows, model.hidden))
-    if positions := model.embedding.learned_positions:
-        yield Weight(POSITIONS, f"{names.positions}.weight", (positions, model.hidden))
     for name, stack in model.stacks.items():
+        yield from _tables(name, model, names, rows)
         for _, blocks in groupby(stack.blocks, key=lambda block: block.layer):
             layer = (
                 weight
@@ -68,6 +70,17 @@ def _weights(model: Model, names: Names, rows: int) -> Iterator[Weight]:
         yield from scope.norm(FINAL_NORM, target, stack.final_norm, model.hidden)
     if model.head and not model.head.tied:
         yield Weight(HEAD, f"{names.head}.weight", (rows, model.hidden))
+    if model.head and model.head.has_bias:
+        yield Weight(HEAD_BIAS, names.head_bias, (rows,))
+
+
+def _tables(stack: str, model: Model, names: Names, rows: int) -> Iterator[Weight]:
+    if names.untied_embedding and model.head and not model.head.tied:
+        target = f"{names.untied_embedding.format(stack=stack)}.weight"
+        yield Weight(EMBEDDING, target, (rows, model.hidden))
+    if positions := model.embedding.learned_positions:
+        target = f"{names.positions.format(stack=stack)}.weight"
+        yield Weight(POSITIONS, target, (positions, model.hidden))
 
 
 def _in_order(layer: Iterable[Weight], names: Names) -> list[Weight]:
@@ -89,7 +102,7 @@ def _in_block(
     layer = Scope(owner, path, hidden, {})
     yield from layer.norm(NORM_BEFORE, own.norm_before, block.norm_before, hidden)
     yield from (own.weights or weights)(
-        block.op, Scope(owner, f"{path}.{own.module}", hidden, own.parts)
+        block.op, Scope(owner, f"{path}.{own.module}".rstrip("."), hidden, own.parts)
     )
     yield from layer.norm(NORM_AFTER, own.norm_after, block.norm_after, hidden)
     if block.scales_stream:

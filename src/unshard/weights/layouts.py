@@ -36,6 +36,22 @@ def rope_halves(tensor: Tensor, head_dim: int, channels: int) -> Tensor:
     return concatenate(pieces, 0)
 
 
+def padded_heads(
+    tensor: Tensor, axis: int, before: tuple[int, int], after: tuple[int, int]
+) -> Tensor:
+    """From one number of (heads, channels) along `axis` to a larger one."""
+
+    def zeros(length: int) -> list[Tensor]:
+        shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
+        return [Tensor.zeros(tensor.dtype, shape)] if length else []
+
+    (heads, channels), (more_heads, more_channels) = before, after
+    pieces = []
+    for start in range(0, heads * channels, channels):
+        pieces += [tensor.slice(axis, start, start + channels), *zeros(more_channels - channels)]
+    return concatenate([*pieces, *zeros((more_heads - heads) * more_channels)], axis)
+
+
 def _join(ranks: Sequence[Tensor], arrangement: Arrangement) -> Tensor:
     first, axes = ranks[0], len(ranks[0].shape)
     match arrangement:

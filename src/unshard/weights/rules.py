@@ -208,6 +208,20 @@ class RopeHalves(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class PaddedHeads(Change):
+    axis: int
+    before: tuple[int, int]  # heads, and channels in each
+    after: tuple[int, int]
+
+    def apply(self, band: Band) -> Band:
+        padded = layouts.padded_heads(band.tensor, self.axis, self.before, self.after)
+        return band._replace(tensor=padded)
+
+    def __str__(self) -> str:
+        return "padded with zeros to {} heads of {}".format(*self.after)
+
+
+@dataclass(frozen=True, slots=True)
 class Transposed(Change):
     def apply(self, band: Band) -> Band:
         return band._replace(tensor=band.tensor.transpose())

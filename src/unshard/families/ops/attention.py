@@ -22,7 +22,7 @@ from unshard.sources.ops.attention import (
     Attention,
 )
 from unshard.sources.roles import OUTPUT, Role
-from unshard.weights.rules import CopiedFor, Expression, RopeHalves, Scaled, Take
+from unshard.weights.rules import CopiedFor, Expression, PaddedHeads, RopeHalves, Scaled, Take
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -92,6 +92,26 @@ def zero_biases(block: Block, wanted: Block) -> Folded | None:
         return None
     qkv, output = op.qkv_bias or other.qkv_bias, op.output_bias or other.output_bias
     return Folded(replace(block, op=replace(op, qkv_bias=qkv, output_bias=output)))
+
+
+def zero_heads(block: Block, wanted: Block) -> Folded | None:
+    """More heads and wider ones, if all that is new is zeros. Rope or a norm would see them."""
+    if not (isinstance(op := block.op, Attention) and isinstance(other := wanted.op, Attention)):
+        return None
+    mine, theirs = (op.heads, op.head_dim), (other.heads, other.head_dim)
+    if mine == theirs or op.heads > other.heads or op.head_dim > other.head_dim:
+        return None
+    if op.rope or op.query_norm or op.groups != op.heads:
+        return None
+
+    def edit(role: Role, weight: Expression) -> Expression:
+        if weight.roles and role.part in (QUERY, KEY, VALUE):
+            return PaddedHeads(weight, 0, mine, theirs)
+        is_output = role.part == OUTPUT and not role.is_bias
+        return PaddedHeads(weight, 1, mine, theirs) if is_output else weight
+
+    wider = replace(op, heads=other.heads, groups=other.heads, head_dim=other.head_dim)
+    return Folded(replace(block, op=wider), edit)
 
 
 def rope_by_halves(block: Block, wanted: Block) -> Folded | None:
