@@ -12,7 +12,7 @@ import unshard
 from tests.support import sources
 from tests.support.cases import CONVERTIBLE, case
 from tests.support.sources import EXAMPLE, files_of
-from unshard.sources.megatron import gpt_tensors
+from unshard.sources.megatron import tensor_keys
 from unshard.weights.schema_check import SchemaCheck
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234567\n"
@@ -241,6 +241,6 @@ def test_the_schemas_refuse_in_their_own_process():
 
 
 def test_a_bug_of_ours_is_not_called_damage(monkeypatch):
-    monkeypatch.setattr(gpt_tensors, "name_tensors", lambda *_: {}["oops"])
+    monkeypatch.setattr(tensor_keys, "name_tensors", lambda *_: {}["oops"])
     with pytest.raises(KeyError, match="oops"):
         unshard.inspect(EXAMPLE.source)

@@ -31,14 +31,16 @@ class TokenizerSource:
     packed: tuple[Place, ...] = ()  # a file or folder; for gpt2, the vocabulary and the merges
     obstacle: str | None = None  # why the packed files cannot be used
     lowercase: bool = False
-    additions: Literal["none", "nemo-t5", "megatron", "seqio"] = "none"
+    additions: Literal["none", "sentinels", "nemo-t5", "megatron", "seqio"] = "none"
     extra_tokens: tuple[str, ...] = ()  # appended before the additions
     named_tokens: dict[str, str] = field(default_factory=dict)  # bos, eos or pad -> token
     sentinels: int = 0
     sentinels_first: bool = False
     sentinels_reversed: bool = False
     ul2_modes: bool = False
+    by_spelling: bool = False  # it cut texts into tokens first, and then looked those up
     adds_bos: bool = False
+    adds_eos: bool = False
     decoder_start: Literal["bos", "pad"] | None = None
     default_ids: dict[str, int] = field(default_factory=dict)  # hold without a vocabulary
     generation: dict[str, Any] = field(default_factory=dict)  # as in generation_config.json

@@ -27,7 +27,7 @@ def apply(vocabulary: Vocabulary, source: TokenizerSource) -> None:
         _megatron(vocabulary, ascending)
     elif source.additions == "nemo-t5" and source.kind == "sentencepiece":
         _nemo_t5(vocabulary, sentinels, modes, source.sentinels_first)
-    elif source.additions == "nemo-t5":
+    elif source.additions in ("nemo-t5", "sentinels"):
         _append(vocabulary, ascending + modes)
 
 

@@ -28,8 +28,7 @@ class SourceTokenizer:
             vocabulary.roles["pad"] = vocabulary.tokens()[pad]  # T5X ignores what the file says
         self.vocabulary = vocabulary
         self._source = source
-        self._appends_eos = source.decoder_start is not None
-        for role in ("eos", source.decoder_start) if self._appends_eos else ():
+        for role in ("eos", source.decoder_start) if source.decoder_start else ():
             if role not in vocabulary.roles:
                 raise Refusal(f"The model needs a {role} token, and the tokenizer has none.")
 
@@ -91,14 +90,15 @@ class SourceTokenizer:
         bos, eos = vocabulary.role_id("bos"), vocabulary.role_id("eos")
         return (
             [bos] if self._source.adds_bos and bos is not None else [],
-            [eos] if self._appends_eos and eos is not None else [],
+            [eos] if self._source.adds_eos and eos is not None else [],
         )
 
     def files(self) -> dict[str, bytes]:
         vocabulary = self.vocabulary
         tokenizer = vocabulary.build()
         if not vocabulary.has_own_rule:
-            tokenizer.post_processor = vocabulary.surround(self._source.adds_bos, self._appends_eos)
+            source = self._source
+            tokenizer.post_processor = vocabulary.surround(source.adds_bos, source.adds_eos)
         self._check(tokenizer)
         # The generic class takes tokenizer.json as it is, in Transformers 4 and 5 alike.
         config: dict[str, Any] = {
@@ -130,7 +130,7 @@ class SourceTokenizer:
         of_decoder, of_t5, of_additions = SENTENCEPIECE_FILES
         added = sorted(tokenizer.get_added_tokens_decoder().items())
         later = {token.content: index for index, token in added if index >= size}
-        files = {of_t5 if self._appends_eos else of_decoder: data}
+        files = {of_t5 if self._source.decoder_start else of_decoder: data}
         return files | ({of_additions: json.dumps(later, indent=2).encode()} if later else {})
 
     def _check(self, tokenizer: Tokenizer) -> None:

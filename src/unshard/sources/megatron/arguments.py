@@ -1,8 +1,11 @@
 """The math of Megatron-LM's `args`, which changes its meaning from one release to the next."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
-from unshard.sources.megatron import gpt_model
+from unshard.sources.megatron import core_t5, gpt_model
+from unshard.sources.megatron.gpt_model import Positions
 from unshard.sources.model import Activation, Model
 from unshard.sources.ops import rope
 from unshard.sources.ops.base import Basics
@@ -37,7 +40,14 @@ def refuse_other_layers(args: Settings) -> None:
     args.require_off("ckpt_format", "torch", "torch_dist", "zarr", why="It cannot be read.")
 
 
-def read_model(args: Settings, release: Release) -> Model:
+def read_model(args: Settings, release: Release, is_t5: bool) -> Model:
+    read_basics = partial(_read_basics, args, release)
+    if is_t5:
+        return core_t5.read_model(args, read_basics)
+    return gpt_model.build(args, read_basics(gpt_model.POSITIONS))
+
+
+def _read_basics(args: Settings, release: Release, kinds: Mapping[str, Positions]) -> Basics:
     # The parser gives every flag a value. If the sizes are absent, the trainer kept the model's
     # settings elsewhere, and Megatron's defaults say nothing about them.
     is_whole = bool({"num_layers", "encoder_num_layers"} & args.values.keys())
@@ -57,7 +67,7 @@ def read_model(args: Settings, release: Release) -> Model:
     found["linear_bias"] = args.flag("add_bias_linear", True)
     found["qkv_bias"] = args.flag("add_bias_linear", True) or args.flag("add_qkv_bias")
     found["tied"] = not args.flag("untie_embeddings_and_output_weights")
-    positions = args.choice("position_embedding_type", "learned_absolute", gpt_model.POSITIONS)
+    positions = args.choice("position_embedding_type", "learned_absolute", kinds)
     found["learned_positions"] = has_table = positions == "learned"
     found["context"] = gpt_model.read_context(args, has_table, "max_position_embeddings")
     if positions in ("rope", "yarn"):
@@ -66,7 +76,7 @@ def read_model(args: Settings, release: Release) -> Model:
         found["rope"] = yarn(args, plain) if positions == "yarn" else _rope(args, plain, release)
     else:
         found.put(found.origins["learned_positions"], rope=None)
-    return gpt_model.build(args, found.build(Basics))
+    return found.build(Basics)
 
 
 def _require_stated(args: Settings) -> None:

@@ -1,6 +1,7 @@
 """Megatron's GPT as blocks. Each framework reads its `Basics`, and the rest is read here."""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from unshard.discovery import import_all
@@ -18,6 +19,8 @@ POSITIONS: dict[str, Positions] = {
     "learned_absolute": "learned",
     "none": "none",
 }
+# Each framework has one. It takes the kinds of positions that the network has.
+ReadBasics = Callable[[Mapping[str, Positions]], Basics]
 NORMS: dict[str, NormKind] = {"LayerNorm": "LayerNorm", "RMSNorm": "RMSNorm"}
 CONTEXT = "max_position_embeddings"
 GELU_FORM = "gelu_form"

@@ -6,14 +6,17 @@ from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
 from unshard.errors import Refusal
+from unshard.sources import other_models
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import (
     arguments,
+    core_t5,
     generation_defaults,
-    gpt_tensors,
     megatron_tokenizer,
     provider,
     stored_sizes,
+    tensor_keys,
+    zero_biases,
 )
 from unshard.sources.megatron.stock_settings import refuse_other_math, refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
@@ -55,12 +58,14 @@ def _load_with_args(weights: Weights, state: Any, supplied: Supplied) -> Checkpo
     saved = section(getattr(state["args"], "state", None), f"`args` in {weights.folder}")
     values = {key: list(v) if isinstance(v, tuple) else v for key, v in saved.items()}
     args = Settings(note_values(weights.folder, values), "args", "Megatron-LM", supplied)
+    other_models.refuse_by_name(weights.names())
     arguments.refuse_other_layers(args)
     has_run_config = (weights.folder / RUN_CONFIG).exists()
     config = read_yaml(weights.folder / RUN_CONFIG).get("model") if has_run_config else None
     unknown = []
     if config is None:
-        model = arguments.read_model(args, _release(weights, values, has_run_config))
+        release = _release(weights, values, has_run_config)
+        model = arguments.read_model(args, release, core_t5.is_shown_by(weights.names()))
         refuse_other_math(args, "megatron_lm", model)
     else:
         # A script may change the config after parsing. Only this file then has what ran.
@@ -113,13 +118,16 @@ def _finish(
     unknown = unknown + refuse_unknown(settings, "megatron_lm" if has_args else "model_config")
     settings.finish()
     ranks = weights.ranks(sizes) if isinstance(weights, RankFiles) else weights.ranks()
+    if model.kind == "encoder-decoder":
+        model = zero_biases.drop(model, ranks)
+        tokenizer = replace(tokenizer, decoder_start="bos")
     step = step_number(weights.folder.name)
     step = state.get("iteration") if step is None else step
     return Checkpoint(
         format=f"{framework} ({getattr(weights, 'backend', 'torch files')})",
         step=step if isinstance(step, int) else None,
         model=model,
-        inventory=gpt_tensors.name_tensors(ranks, sizes, model),
+        inventory=tensor_keys.name_tensors(ranks, sizes, model),
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=sorted(set(unknown)),

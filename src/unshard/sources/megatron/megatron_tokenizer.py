@@ -29,23 +29,33 @@ def _files(settings: Settings, step: Place, prefix: str) -> TokenizerSource:
         ]
         return tuple(place for place in places if place) if all(places) else ()
 
+    # 0.15 brought new tokenizers and `legacy_tokenizer`; 0.17 removed the old ones again.
+    renewed = {"legacy_tokenizer", "tokenizer_metadata", "metadata_path"} & settings.values.keys()
+    legacy = settings.peek(f"{prefix}legacy_tokenizer")
+    old = bool(legacy) or not (prefix or renewed)
     if kind in _SENTENCEPIECE:
         source = TokenizerSource(
             kind="sentencepiece", named=model, packed=packed((model, "tokenizer.model"))
         )
-        # 0.15 brought new tokenizers and `legacy_tokenizer`; 0.17 removed the old ones again.
-        renewed = {
-            "legacy_tokenizer",
-            "tokenizer_metadata",
-            "metadata_path",
-        } & settings.values.keys()
-        legacy = settings.peek(f"{prefix}legacy_tokenizer")
-        old = bool(legacy) or not (prefix or renewed)
         if kind == "SentencePieceTokenizer" and (old or (legacy is False and not prefix)):
             sentinels = settings.count(f"{prefix}vocab_extra_ids")
             return replace(source, additions="megatron", sentinels=sentinels)
         source = replace(source, adds_bos=old and kind == "Llama2Tokenizer")
         return with_special_tokens(source, settings.peek(f"{prefix}special_tokens"))
+    if kind in ("BertWordPieceCase", "BertWordPieceLowerCase"):
+        source = TokenizerSource(
+            kind="wordpiece",
+            named=vocabulary,
+            packed=packed((vocabulary, "vocab.txt")),
+            lowercase="LowerCase" in kind,
+            additions="sentinels",
+        )
+        if old:
+            source = replace(source, sentinels=settings.count(f"{prefix}vocab_extra_ids"))
+            return with_special_tokens(source, {"bos_token": "[BOS]", "eos_token": "[EOS]"})
+        if source.lowercase:
+            return with_special_tokens(source, settings.peek(f"{prefix}special_tokens"))
+        return replace(source, sentinels=100)  # whatever vocab_extra_ids says
     if kind == "GPT2BPETokenizer":
         files = packed((vocabulary, "vocab.json"), (merges, "merges.txt"))
         return TokenizerSource(kind="gpt2", named=vocabulary, packed=files)

@@ -1,26 +1,32 @@
 """NeMo 1.x: a .nemo archive or its unpacked folder, and Lightning's training checkpoints."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
 from unshard.containers.place import Place
-from unshard.sources.checkpoint import Checkpoint, Padding
+from unshard.sources import other_models
+from unshard.sources.checkpoint import Checkpoint, Inventory, Padding
 from unshard.sources.megatron import (
-    gpt_tensors,
+    core_t5,
     nemo1_gpt,
     nemo1_t5,
     nemo1_tokenizer,
     pickled_config,
     stored_sizes,
+    tensor_keys,
+    zero_biases,
 )
 from unshard.sources.megatron.stock_settings import refuse_unknown
-from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles
+from unshard.sources.megatron.stores import Distributed, Parallelism, RankFiles, RankTensors
+from unshard.sources.model import Model
 from unshard.sources.save_names import step_number
 from unshard.sources.settings import Settings, Supplied, section
 from unshard.sources.steps import lightning_step
 
+NameTensors = Callable[[list[RankTensors], Parallelism, Model], Inventory]
 CONFIG = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.ckpt"
 # Megatron Core's names for settings that NeMo takes from keys of its own.
@@ -31,7 +37,7 @@ _OVERRIDDEN = (
     "activation_func",
     "rotary_percent",
 )
-_LANGUAGE_MODEL = re.compile(r"\w*(GPT|T5|T0)(?!Embedding|Rerank|Reward)\w*Model")
+_LANGUAGE_MODEL = re.compile(r"\w*(GPT|T5|T0|BART)(?!Embedding|Rerank|Reward)\w*Model")
 
 
 def load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
@@ -92,7 +98,8 @@ def _load(
     settings.size_in_tensors = partial(stored_sizes.shown, ranks, settings)
     keys = [key for rank in ranks for key in rank.tensors]
     refuse_other_models(settings, keys)
-    is_t5 = any(key.startswith("enc_dec_model.") for key in keys)
+    is_core_t5 = core_t5.is_shown_by(keys)
+    is_t5 = is_core_t5 or any(key.startswith("enc_dec_model.") for key in keys)
     tokenizer = nemo1_tokenizer.describe(settings, folders, is_t5)
     padding = Padding(
         multiple=settings.integer("make_vocab_size_divisible_by", 128) * trained.tensor,
@@ -100,23 +107,17 @@ def _load(
         setting="override_vocab_size",
     )
 
-    if is_t5:
-        model, packings = nemo1_t5.read_model(settings, ranks)
-    else:
-        model, packing = nemo1_gpt.read_model(settings)
-        accept_exact = settings.flag(nemo1_gpt.EXACT_ROPE)
+    read = _read_core_t5 if is_core_t5 else _read_t5 if is_t5 else _read_gpt
+    model, name_tensors = read(settings)
     unknown = refuse_unknown(settings, "nemo1", sections=("encoder", "decoder"))
     settings.finish()
     if is_t5:
-        inventory = nemo1_t5.name_tensors(ranks, sizes, model, packings)
-    else:
-        inventory = gpt_tensors.name_tensors(ranks, sizes, model, packing)
-        nemo1_gpt.drop_rope_table(inventory, model, accept_exact)
+        model = zero_biases.drop(model, ranks)
     return Checkpoint(
         format=f"{label} {'T5' if is_t5 else 'GPT'} ({layout})",
         step=step,
         model=model,
-        inventory=inventory,
+        inventory=name_tensors(ranks, sizes, model),
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=unknown,
@@ -124,15 +125,36 @@ def _load(
     )
 
 
+def _read_gpt(settings: Settings) -> tuple[Model, NameTensors]:
+    model, packing = nemo1_gpt.read_model(settings)
+    accept_exact = settings.flag(nemo1_gpt.EXACT_ROPE)
+
+    def name_tensors(ranks: list[RankTensors], sizes: Parallelism, model: Model) -> Inventory:
+        inventory = tensor_keys.name_tensors(ranks, sizes, model, packing)
+        nemo1_gpt.drop_rope_table(inventory, model, accept_exact)
+        return inventory
+
+    return model, name_tensors
+
+
+def _read_t5(settings: Settings) -> tuple[Model, NameTensors]:
+    model, packings = nemo1_t5.read_model(settings)
+    return model, partial(nemo1_t5.name_tensors, packings=packings)
+
+
+def _read_core_t5(settings: Settings) -> tuple[Model, NameTensors]:
+    return nemo1_t5.read_core_model(settings), tensor_keys.name_tensors
+
+
 def refuse_other_models(settings: Settings, keys: list[str]) -> None:
     model = (settings.text("target") or "MegatronGPTModel").rpartition(".")[2]
+    other_models.refuse_by_name([model, *keys])
     if not _LANGUAGE_MODEL.fullmatch(model):
-        settings.refuse(f"target is {model}. Only NeMo's GPT and T5 language models convert.")
+        settings.refuse(f"target is {model}. Only NeMo's GPT, T5 and BART language models convert.")
     # A merged model may keep its peft settings.
     if any("adapter" in key for key in keys) or not any("word_embeddings" in key for key in keys):
         merge = "This is an adapter. Merge it into its base model with NeMo first."
         settings.require_off("peft.peft_scheme", "none", why=merge)
-    settings.require_off("mcore_t5", why="T5 with Megatron Core layers does not convert.")
     for key in ("has_bias", "num_kv_heads", "sliding_window_size"):
         if key in settings.values:
             settings.refuse(f"{key} is a setting of the AWS Neuron fork, which does not convert.")

@@ -1,12 +1,14 @@
-"""The math of NeMo 1.x's MegatronGPTModel."""
+"""The math of NeMo 1.x's MegatronGPTModel, whose keys its T5 with Megatron Core layers has too."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from unshard.containers import dtypes
 from unshard.errors import Refusal
 from unshard.sources.checkpoint import Inventory
-from unshard.sources.findings import Findings
 from unshard.sources.megatron import gpt_model, nemo1_layers
+from unshard.sources.megatron.gpt_model import Positions
 from unshard.sources.megatron.stock_settings import refuse_other_math
 from unshard.sources.model import Model, Norm
 from unshard.sources.ops import rope
@@ -16,8 +18,7 @@ from unshard.sources.ops.rope import Rope
 from unshard.sources.settings import Settings
 
 EXACT_ROPE = "exact_rope_frequencies"
-_NORMS = {"layernorm": "LayerNorm", "layernorm1p": "LayerNorm", "rmsnorm": "RMSNorm"}
-_POSITIONS = {"rope": True, "learned_absolute": False}
+_POSITIONS: dict[str, Positions] = {"rope": "rope", "learned_absolute": "learned"}
 # NeMo's own layers never read these.
 _ONLY_IN_CORE = (
     "window_size",
@@ -44,11 +45,13 @@ def read_model(settings: Settings) -> tuple[Model, Packing]:
             settings.require_off(key, why="It needs mcore_gpt.")
     nemo1_layers.refuse_other_layers(settings, "")
     with settings.replaced(**{} if core else dict.fromkeys(_ONLY_IN_CORE)):
-        model = _read_layers(settings, core)
+        basics = read_basics(settings, core, _POSITIONS)
+        model = gpt_model.build(settings, basics, settings.flag("apply_embedding_scaling"))
+        refuse_other_math(settings, "nemo1", model)
     return model, Packing() if core else nemo1_layers.read_packing(settings, "")
 
 
-def _read_layers(settings: Settings, core: bool) -> Model:
+def read_basics(settings: Settings, core: bool, kinds: Mapping[str, Positions]) -> Basics:
     found = gpt_model.read_sizes(settings)
     found["groups"] = settings.integer("num_query_groups", found["heads"])
     found["linear_bias"] = settings.flag("bias", True)
@@ -56,31 +59,26 @@ def _read_layers(settings: Settings, core: bool) -> Model:
     found["norm"] = _norm(settings, core, found["linear_bias"])
     nemo1_layers.read_activation(settings, found, "", can_fuse=core or found["linear_bias"])
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
-    has_rope = settings.choice("position_embedding_type", "learned_absolute", _POSITIONS)
-    found.put(settings.take_origin(), learned_positions=not has_rope, rope=None)
+    positions = settings.choice("position_embedding_type", "learned_absolute", kinds)
+    has_rope = positions == "rope"
+    found.put(settings.take_origin(), learned_positions=positions == "learned", rope=None)
     lengths = ("max_position_embeddings", "encoder_seq_length")
     lengths = lengths[::-1] if core and not has_rope else lengths
     found["context"] = gpt_model.read_context(settings, not has_rope, *lengths)
     if has_rope:
         found["rope"] = _rope(settings)
     basics = found.build(Basics)
-    model = gpt_model.build(settings, basics, settings.flag("apply_embedding_scaling"))
-    refuse_other_math(settings, "nemo1", model)
     if core:
         _refuse_customized(settings, basics)
-    return model
+    return basics
 
 
 def _norm(settings: Settings, core: bool, linear_bias: bool) -> Norm:
-    found = Findings(settings)
-    found["kind"] = settings.choice("normalization", "layernorm", _NORMS)
-    one_plus = str(settings.get("normalization", "layernorm")).lower() == "layernorm1p"
-    found["adds_one"] = (settings.flag("layernorm_zero_centered_gamma") and core) or one_plus
-    found["epsilon"] = settings.number("layernorm_epsilon", 1e-5)
-    # NeMo's own layers strip the bias from a plain LayerNorm along with all the others.
-    has_bias = found["kind"] == "LayerNorm" and (core or one_plus or linear_bias)
-    found.put(found.origins["kind"], has_bias=has_bias)
-    return found.build(Norm)
+    norm = nemo1_layers.read_norm(settings, "")
+    if settings.flag("layernorm_zero_centered_gamma") and core:
+        return norm.but(adds_one=settings.cited(True))
+    # Its own layers strip the bias from a plain LayerNorm along with all the others.
+    return norm if core or norm.adds_one or linear_bias else norm.but(has_bias=False)
 
 
 def _rope(settings: Settings) -> Rope:

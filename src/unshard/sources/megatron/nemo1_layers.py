@@ -2,10 +2,16 @@
 
 from unshard.sources.findings import Findings
 from unshard.sources.megatron.gpt_model import as_computed
-from unshard.sources.model import Activation
+from unshard.sources.model import Activation, Norm
 from unshard.sources.ops.base import Packing
 from unshard.sources.settings import Settings
 
+# Each with whether it adds one to its weight.
+_NORMS = {
+    "layernorm": ("LayerNorm", False),
+    "layernorm1p": ("LayerNorm", True),
+    "rmsnorm": ("RMSNorm", False),
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "geglu": "gelu",
@@ -17,6 +23,14 @@ _ACTIVATIONS: dict[str, Activation] = {
     "squared-relu": "relu2",
     "approx-gelu": "quick_gelu",
 }
+
+
+def read_norm(settings: Settings, prefix: str) -> Norm:
+    found = Findings(settings)
+    kind, adds_one = settings.choice(f"{prefix}normalization", "layernorm", _NORMS)
+    found.put(settings.take_origin(), kind=kind, adds_one=adds_one, has_bias=kind == "LayerNorm")
+    found["epsilon"] = settings.number(f"{prefix}layernorm_epsilon", 1e-5)
+    return found.build(Norm)
 
 
 def read_activation(settings: Settings, found: Findings, prefix: str, can_fuse: bool) -> None:
@@ -44,5 +58,6 @@ def read_packing(settings: Settings, prefix: str) -> Packing:
 def refuse_other_layers(settings: Settings, prefix: str) -> None:
     settings.require_off(f"{prefix}headscale")
     settings.require_off(f"{prefix}onnx_safe")  # it replaces some activations by GELU
-    settings.require_off(f"{prefix}transformer_block_type", "pre_ln")
+    why = "Its norms do not come before each block (pre-LN), as in every class that is written."
+    settings.require_off(f"{prefix}transformer_block_type", "pre_ln", why=why)
     settings.require_off(f"{prefix}attention_type", "multihead")

@@ -1,34 +1,52 @@
-"""NeMo 1.x's MegatronT5Model (T5 and UL2): its math, its keys and their roles."""
+"""NeMo 1.x's T5, UL2 and BART, which are one network: its math, its keys and their roles."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from unshard.containers import dtypes
 from unshard.containers.tensor import Tensor
-from unshard.errors import some
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.findings import Findings
-from unshard.sources.megatron import naming, nemo1_layers
+from unshard.sources.megatron import core_t5, naming, nemo1_gpt, nemo1_layers
+from unshard.sources.megatron.stock_settings import refuse_other_math
 from unshard.sources.megatron.stores import Parallelism, RankTensors
-from unshard.sources.model import Block, Embedding, Head, Model, Norm, Stack
+from unshard.sources.model import Block, Embedding, Head, Model, Stack
 from unshard.sources.ops.attention import POSITION_BIAS, Attention, CrossAttention, PositionBias
 from unshard.sources.ops.base import Packing
 from unshard.sources.ops.mlp import Mlp
-from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, Arrangement, Owner, Role
-from unshard.sources.settings import Settings, show
+from unshard.sources.roles import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    HEAD_BIAS,
+    POSITIONS,
+    Arrangement,
+    Owner,
+    Role,
+)
+from unshard.sources.settings import Settings, section
 
 STACKS = ("encoder", "decoder")
 _WRAPPERS = re.compile(r"^(enc_dec_model\.|module\.)+")
+_IS_RELATIVE = {"learned_absolute": False, "relative": True}
+_TIED = "share_decoder_tokens_head_embeddings"
 _TABLE = "relative_position_embedding"
 _OUTSIDE_LAYERS = {
     "encoder_embedding.word_embeddings.weight": (EMBEDDING, Arrangement.ROWS),
     "decoder_embedding.word_embeddings.weight": (EMBEDDING, Arrangement.ROWS),
     "word_embeddings.weight": (EMBEDDING, Arrangement.ROWS),  # a tied head, on the last stage
+    "encoder_embedding.position_embeddings.weight": (POSITIONS, Arrangement.COPIES),
+    "decoder_embedding.position_embeddings.weight": (POSITIONS, Arrangement.COPIES),
     "tokens_head.weight": (HEAD, Arrangement.ROWS),
+    "tokens_head.bias": (HEAD_BIAS, Arrangement.ROWS),
     **{
-        f"{stack}.final_layernorm.weight": (Role(Owner(stack), FINAL_NORM), Arrangement.COPIES)
+        f"{stack}.final_layernorm.{end}": (
+            Role(Owner(stack), FINAL_NORM, end == "bias"),
+            Arrangement.COPIES,
+        )
         for stack in STACKS
+        for end in ("weight", "bias")
     },
     **{
         key: (Role(Owner(stack, 0, Attention.kind), POSITION_BIAS), Arrangement.OWN_COLUMNS)
@@ -41,34 +59,54 @@ _OUTSIDE_LAYERS = {
 }
 
 
-def read_model(settings: Settings, ranks: list[RankTensors]) -> tuple[Model, dict[str, Packing]]:
+def read_core_model(settings: Settings) -> Model:
+    """With mcore_t5, `encoder:` is laid over the other keys, and `decoder:` gives only a depth."""
+    encoder = section(settings.values.get("encoder"), "`encoder`")
+    own_keys = {
+        "encoder_num_layers": settings.integer("encoder.num_layers"),
+        "num_layers": settings.integer("decoder.num_layers"),
+        "share_embeddings_and_output_weights": settings.flag(_TIED, True),
+        "encoder_seq_length": None,
+        "layernorm_zero_centered_gamma": None,
+    }
+    with settings.replaced(**encoder | own_keys):
+        model = core_t5.read_model(settings, partial(nemo1_gpt.read_basics, settings, True))
+        with settings.replaced(onnx_safe=None):  # only NeMo's own layers read it
+            refuse_other_math(settings, "nemo1", model)
+    return model
+
+
+def read_model(settings: Settings) -> tuple[Model, dict[str, Packing]]:
     prefixes = {stack: f"{stack}." if "encoder" in settings.values else "" for stack in STACKS}
-    first = prefixes["encoder"]
     found = Findings(settings)
     hidden = tuple(dict.fromkeys(f"{prefix}hidden_size" for prefix in prefixes.values()))
     found["hidden"] = settings.integer(hidden)
-    dropout = f"{first}hidden_dropout"
+    dropout = f"{prefixes['encoder']}hidden_dropout"
     found["dropout"] = 0.0 if settings.get(dropout, 0.1) == 0 else settings.number(dropout, 0.1)
     stacks = {s: _read_stack(settings, s, prefixes[s], found["hidden"]) for s in STACKS}
-    head = Findings(settings)
-    head["tied"] = settings.flag("share_decoder_tokens_head_embeddings", True)
-    found.update(embedding=Embedding(), stacks=stacks, head=head.build(Head))
-    one_table = "T5 in Transformers has one embedding table for both stacks."
+    embedding, head = Findings(settings), Findings(settings)
+    if not all(_is_relative(settings, prefix) for prefix in prefixes.values()):
+        embedding["learned_positions"] = settings.integer("max_position_embeddings")
+    head["tied"] = settings.flag(_TIED, True)
+    found.update(embedding=embedding.build(Embedding), stacks=stacks, head=head.build(Head))
+    one_table = "Transformers 4 would silently give both stacks one embedding table."
     settings.require_off("share_token_embeddings", True, why=one_table)
     settings.require_off("hiddens")
-    _drop_zero_biases(settings, ranks, first)
     packings = {stack: nemo1_layers.read_packing(settings, prefixes[stack]) for stack in STACKS}
     return found.build(Model), packings
 
 
+def _is_relative(settings: Settings, prefix: str) -> bool:
+    return settings.choice(f"{prefix}position_embedding_type", "learned_absolute", _IS_RELATIVE)
+
+
 def _read_stack(settings: Settings, stack: str, prefix: str, hidden: int) -> Stack:
     _refuse_other_layers(settings, stack, prefix)
-    norm = Findings(settings)
-    norm["epsilon"] = settings.number(f"{prefix}layernorm_epsilon", 1e-5)
+    norm = nemo1_layers.read_norm(settings, prefix)
     mlp = Findings(settings)
     mlp["width"] = settings.integer(f"{prefix}ffn_hidden_size")
-    has_bias = bool(settings.peek(f"{prefix}bias", True))
-    nemo1_layers.read_activation(settings, mlp, prefix, can_fuse=has_bias)
+    mlp["has_bias"] = settings.flag(f"{prefix}bias", True)
+    nemo1_layers.read_activation(settings, mlp, prefix, can_fuse=mlp["has_bias"])
     found = Findings(settings)
     found["layers"] = settings.integer(f"{prefix}num_layers")
 
@@ -77,8 +115,8 @@ def _read_stack(settings: Settings, stack: str, prefix: str, hidden: int) -> Sta
         attention = _read_attention(settings, prefix, hidden, layer)
         cross = replace(attention.build(CrossAttention), position_bias=None)
         ops = [attention.build(Attention), *([cross] if stack == "decoder" else []), mlp.build(Mlp)]
-        blocks += [Block(layer=layer, op=op, norm_before=norm.build(Norm)) for op in ops]
-    return Stack(blocks=tuple(blocks), final_norm=norm.build(Norm), origins=found.origins)
+        blocks += [Block(layer=layer, op=op, norm_before=norm) for op in ops]
+    return Stack(blocks=tuple(blocks), final_norm=norm, origins=found.origins)
 
 
 def _read_attention(settings: Settings, prefix: str, hidden: int, layer: int) -> Findings:
@@ -90,46 +128,23 @@ def _read_attention(settings: Settings, prefix: str, hidden: int, layer: int) ->
     bias["max_distance"] = settings.integer(f"{prefix}relative_attention_max_distance", 128)
     found = Findings(settings)
     found["heads"] = heads = settings.integer(f"{prefix}num_attention_heads")
+    found.put(found.origins["heads"], groups=heads)
     found["head_dim"] = settings.integer(f"{prefix}kv_channels", max(1, hidden // heads))
     is_normalised = settings.flag(f"{prefix}normalize_attention_scores", True)
     found["score_scale"] = found["head_dim"] ** -0.5 if is_normalised else bias["factor"]
-    found.put(found.origins["heads"], groups=heads, position_bias=bias.build(PositionBias))
+    found["position_bias"] = bias.build(PositionBias) if _is_relative(settings, prefix) else None
+    has_bias = settings.flag(f"{prefix}bias", True)
+    found.put(settings.take_origin(), qkv_bias=has_bias, output_bias=has_bias)
     return found
 
 
 def _refuse_other_layers(settings: Settings, stack: str, prefix: str) -> None:
     nemo1_layers.refuse_other_layers(settings, prefix)
-    for key, default, only in [
-        ("position_embedding_type", "learned_absolute", "relative"),
-        ("normalization", "layernorm", "rmsnorm"),
-        ("arch" if prefix else f"{stack}_arch", "transformer", "transformer"),
-        ("relative_position_bias_self_attention_only", True, True),
-        ("num_moe_experts", 1, 1),
-    ]:
-        if key.endswith("_only") and stack == "encoder":
-            continue
-        why = f"T5 in Transformers has only {show(only)}."
-        settings.require_off(prefix + key, only, default=default, why=why)
-
-
-def _drop_zero_biases(settings: Settings, ranks: list[RankTensors], prefix: str) -> None:
-    live: dict[bool, list[str]] = {True: [], False: []}
-    stored = 0
-    for rank in ranks:
-        for key in [key for key in rank.tensors if key.endswith(".bias")]:
-            bias, in_head = rank.tensors.pop(key), "tokens_head" in key
-            stored += not in_head
-            rank.skipped[key] = "a bias of zeros"
-            if bias.dtype not in dtypes.FLOATS or dtypes.to_float32(bias.read(), bias.dtype).any():
-                live[in_head].append(key)
-    if live[True]:
-        settings.refuse(
-            "tokens_head.bias is not zero (tokens_head_bias), and the output layer of T5 in "
-            "Transformers has no bias."
-        )
-    if live[False] or (not stored and settings.peek(f"{prefix}bias", True)):
-        example = f" (not zero: {some(live[False], 1)})" if live[False] else ""
-        settings.refuse(f"bias is true{example}, and T5 in Transformers has no bias vectors.")
+    settings.require_off(f"{prefix}arch" if prefix else f"{stack}_arch", "transformer")
+    settings.require_off(f"{prefix}num_moe_experts", 1, why="T5 with experts does not convert.")
+    if stack == "decoder" and _is_relative(settings, prefix):
+        why = "T5 in Transformers has no position bias in its cross-attention."
+        settings.require_off(f"{prefix}relative_position_bias_self_attention_only", True, why=why)
 
 
 def name_tensors(

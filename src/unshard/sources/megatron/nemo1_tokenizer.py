@@ -23,6 +23,7 @@ def describe(settings: Settings, folders: list[Place], is_t5: bool) -> Tokenizer
     return replace(
         source,
         additions="nemo-t5",
+        adds_eos=True,
         sentinels=settings.count("tokenizer.num_sentinel_tokens"),
         sentinels_first=settings.flag("tokenizer.add_sentinel_tokens_first"),
         sentinels_reversed=settings.flag("tokenizer.add_sentinel_tokens_in_reverse_order"),

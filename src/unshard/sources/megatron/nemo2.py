@@ -1,5 +1,6 @@
 """NeMo 2: a folder with `context/` and `weights/`."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +12,10 @@ from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import (
     chat_template,
     generation_defaults,
-    gpt_tensors,
     provider,
     stored_sizes,
+    tensor_keys,
+    zero_biases,
 )
 from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
 from unshard.sources.megatron.stock_settings import refuse_unknown
@@ -39,6 +41,9 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         generation=_generation_defaults(settings, folder / "context"),
         chat_template=chat_template.read(settings),
     )
+    if model.kind == "encoder-decoder":
+        model = zero_biases.drop(model, ranks)
+        tokenizer = _for_t5(settings, tokenizer)
     padding = provider.read_padding(settings)
     unknown = refuse_unknown(settings, "model_config")
     settings.finish()
@@ -46,13 +51,19 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         format=f"NeMo 2 ({weights.backend})",
         step=lightning_step(weights.common, folder.name),
         model=model,
-        inventory=gpt_tensors.name_tensors(ranks, Parallelism(), model),
+        inventory=tensor_keys.name_tensors(ranks, Parallelism(), model),
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=unknown,
         named_class=provider.named_class(settings, classes),
         notes=settings.notes,
     )
+
+
+def _for_t5(settings: Settings, source: TokenizerSource) -> TokenizerSource:
+    is_fast = source.kind == "transformers" and settings.flag("tokenizer.use_fast")
+    by_spelling = is_fast and not settings.flag("tokenizer.include_special_tokens")
+    return replace(source, decoder_start="bos", adds_eos=True, by_spelling=by_spelling)
 
 
 def _generation_defaults(settings: Settings, context: Place) -> dict[str, Any]:
@@ -78,6 +89,11 @@ def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:
         )
         if not source.packed and (pair := packed("vocab_file", "merges_file")):
             source = TokenizerSource(kind="gpt2", named=name, packed=pair)
+        elif not source.packed and re.search(r"\bbert-", name):
+            lowercase, words = "uncased" in name, packed("vocab_file")
+            source = TokenizerSource(
+                kind="wordpiece", named=name, packed=words, lowercase=lowercase
+            )
         roles = ("unk", "mask", "pad", "sep", "eos", "bos", "cls")
         given = {f"{role}_token": settings.text(f"tokenizer.{role}_token") for role in roles}
         return with_special_tokens(

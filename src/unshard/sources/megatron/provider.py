@@ -1,13 +1,15 @@
 """The model settings of NeMo 2, Megatron-Bridge and run_config.yaml: a dataclass as YAML."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from unshard.errors import Refusal
+from unshard.sources import other_models
 from unshard.sources.checkpoint import Padding
-from unshard.sources.megatron import gpt_model
+from unshard.sources.megatron import core_t5, gpt_model
+from unshard.sources.megatron.gpt_model import Positions
 from unshard.sources.megatron.stock_settings import refuse_other_math
 from unshard.sources.megatron.variants import variant
 from unshard.sources.model import Activation, Model
@@ -21,7 +23,7 @@ _KNOWN_CLASS = re.compile(
     r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo(2407)?|Small3)?|Mixtral"
     r"|Nemotron[34]?|Llama31Nemotron(70B|Nano8B)"
     r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|(Bridge|Qwen35)?Hybrid|Mamba|NemotronH"
-    r"|GPTOSS|GLM(45|45Air|MoE)|Qwen3Next|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2)"
+    r"|GPTOSS|GLM(45|45Air|MoE)|Qwen3Next|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2|T5)"
     r"(Model|(Model)?(Config|Provider))(\d\w*)?|Gemma[23]Model"
 )
 _KNOWN_LAYERS = re.compile(
@@ -102,6 +104,7 @@ def read_model(
     settings: Settings, classes: list[str], other_yarn: Callable[[Rope], Rope] | None = None
 ) -> Model:
     """`other_yarn` gives YaRN's settings, where this config has none."""
+    other_models.refuse_by_name(classes)
     read_plain = partial(_read_plain, settings, classes, other_yarn)
     layers = settings.peek("transformer_layer_spec")
     own = variant.find(classes[0], layers)
@@ -130,6 +133,27 @@ def read_model(
 def _read_plain(
     settings: Settings, classes: list[str], other_yarn: Callable[[Rope], Rope] | None
 ) -> Model:
+    read_basics = partial(_read_basics, settings, classes, other_yarn)
+    if _is_t5(classes):
+        model = core_t5.read_model(settings, read_basics)
+    else:
+        basics = read_basics(gpt_model.POSITIONS)
+        settings.add_origin(f"the class {classes[0]}")
+        model = gpt_model.build(settings, basics, any("Gemma" in name for name in classes))
+    refuse_other_math(settings, "model_config", model)
+    return model
+
+
+def _is_t5(classes: list[str]) -> bool:
+    return classes[0].startswith("T5")
+
+
+def _read_basics(
+    settings: Settings,
+    classes: list[str],
+    other_yarn: Callable[[Rope], Rope] | None,
+    kinds: Mapping[str, Positions],
+) -> Basics:
     found = gpt_model.read_sizes(settings)
     found["groups"] = settings.integer("num_query_groups", found["heads"])
     found["norm"] = gpt_model.read_norm(
@@ -144,18 +168,15 @@ def _read_plain(
     found["linear_bias"] = settings.flag("add_bias_linear", True)
     found["qkv_bias"] = settings.flag("add_bias_linear", True) or settings.flag("add_qkv_bias")
     found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
-    positions = settings.choice("position_embedding_type", "learned_absolute", gpt_model.POSITIONS)
+    positions = settings.choice("position_embedding_type", "learned_absolute", kinds)
     found["learned_positions"] = has_table = positions == "learned"
-    found["context"] = gpt_model.read_context(settings, has_table, *_lengths(settings, has_table))
+    lengths = (gpt_model.CONTEXT,) if _is_t5(classes) else _lengths(settings, has_table)
+    found["context"] = gpt_model.read_context(settings, has_table, *lengths)
     if positions in ("rope", "yarn"):
         found["rope"] = _rope(settings, classes, positions == "yarn", other_yarn)
     else:
         found.put(found.origins["learned_positions"], rope=None)
-    is_gemma = any("Gemma" in name for name in classes)
-    settings.add_origin(f"the class {classes[0]}")
-    model = gpt_model.build(settings, found.build(Basics), scales_embedding=is_gemma)
-    refuse_other_math(settings, "model_config", model)
-    return model
+    return found.build(Basics)
 
 
 def _lengths(settings: Settings, has_table: bool) -> tuple[str, ...]:

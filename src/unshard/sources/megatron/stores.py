@@ -70,15 +70,16 @@ class Distributed:
             common = torch_zip.load((folder / "common.pt").blob())
         self.common = section(common, f"The common state in {folder}")
 
+    def names(self) -> list[str]:
+        return list(self._index.tensor_keys() if self._index else self.folder.names())
+
     def ranks(self) -> list[RankTensors]:
         held = RankTensors()
-        if self._index:
-            for key in filter(held.wants, self._index.tensor_keys()):
+        for key in filter(held.wants, self.names()):
+            if self._index:
                 held.tensors[key] = self._index.tensor(key)
-        else:
-            for key in filter(held.wants, self.folder.names()):
-                if (self.folder / key).is_dir() and not key.startswith("."):
-                    held.tensors[key] = zarr.open_array(self.folder / key, key)
+            elif (self.folder / key).is_dir() and not key.startswith("."):
+                held.tensors[key] = zarr.open_array(self.folder / key, key)
         return [held]
 
 
@@ -100,6 +101,10 @@ class RankFiles:
                 raise Refusal(
                     f"The ranks in {folder} are from different steps: {some(sorted(steps))}."
                 )
+
+    def names(self) -> list[str]:
+        states = (state for saved in self._saved.values() for state in _state_dicts(saved))
+        return [str(key) for state in states if isinstance(state, dict) for key in state]
 
     def ranks(self, sizes: Parallelism) -> list[RankTensors]:
         ranks = {name: _coordinates(name, sizes) for name in self._saved}

@@ -115,11 +115,16 @@ class CrossAttention(Attention):
     kind: ClassVar[str] = "cross-attention"
 
     def modules(self, packing: Packing) -> dict[str, Module]:
+        query, output = Module((QUERY,), Arrangement.ROWS), Module((OUTPUT,), Arrangement.COLUMNS)
         return {
+            "pre_cross_attn_layernorm.": Module((NORM_BEFORE,)),
             "post_attention_layernorm.": Module((NORM_BEFORE,)),
-            "inter_attention.query.": Module((QUERY,), Arrangement.ROWS),
+            "cross_attention.linear_q.": query,
+            "inter_attention.query.": query,
+            "cross_attention.linear_kv.": self._fused(packing, KEY, VALUE),
             "inter_attention.key_value.": self._fused(packing, KEY, VALUE),
-            "inter_attention.dense.": Module((OUTPUT,), Arrangement.COLUMNS),
+            "cross_attention.linear_proj.": output,
+            "inter_attention.dense.": output,
         }
 
 

@@ -2,6 +2,7 @@
 
 from unshard.containers.place import Place
 from unshard.errors import Causes
+from unshard.sources import other_models
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.findings import Findings
 from unshard.sources.save_names import is_save, step_number
@@ -36,6 +37,7 @@ def load(source: Place, supplied: Supplied) -> Checkpoint:
     else:
         stored, saved_step = arrays.from_msgpack(file)
 
+    other_models.refuse_by_name(stored)
     # A file under a name of its own lies in the run folder, not in a step folder.
     folders = [step_folder, step_folder.parent] if file.name == _FILE else [step_folder]
     settings = _read_settings(folders, supplied)
@@ -96,6 +98,7 @@ def _tokenizer(settings: Settings, folders: list[Place]) -> TokenizerSource:
         additions="seqio",
         sentinels=settings.count("extra_ids"),
         sentinels_reversed=settings.flag("reverse_extra_ids", True),
+        adds_eos=True,
         decoder_start="pad",
         default_ids={"pad": 0, "eos": 1},
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from unshard.containers import limits
 from unshard.errors import Causes
+from unshard.sources import other_models
 from unshard.sources.settings import show
 from unshard.sources.t5x.gin import Gin, Reference
 
@@ -53,12 +54,8 @@ def read(gin: Gin, root: Reference, causes: Causes) -> dict[str, Any]:
         limits.enforce("The gin file", "components", visits, limits.NESTING)
         settings = _SETTINGS.get(component.name)
         if settings is None:
-            kind = (
-                "has experts" if re.search("Moe|Sparse|Router", component.name) else "is not T5's"
-            )
-            causes.append(
-                f"The Flaxformer component {component.name} {kind}, and does not convert."
-            )
+            other_models.refuse_by_name([component.name])
+            causes.append(f"The Flaxformer component {component.name} is not one of T5's.")
             settings = {}
         for key, (name, default) in settings.items():
             value = gin.value(component, key)

@@ -1,8 +1,9 @@
-"""The keys of Megatron's GPT, with and without Megatron Core layers, however it stacks them."""
+"""The keys of Megatron's GPT and of Megatron Core's T5, however they stack layers and experts."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from unshard.containers.tensor import Tensor, concatenate, row_major
 from unshard.errors import Refusal
@@ -10,13 +11,22 @@ from unshard.sources.checkpoint import Inventory
 from unshard.sources.megatron import naming
 from unshard.sources.megatron.stores import Parallelism, RankTensors
 from unshard.sources.model import Model
-from unshard.sources.ops.attention import Attention
+from unshard.sources.ops.attention import POSITION_BIAS, Attention
 from unshard.sources.ops.base import Packing
 from unshard.sources.ops.experts import Experts
-from unshard.sources.roles import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, Arrangement, Owner, Role
+from unshard.sources.roles import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    HEAD_BIAS,
+    POSITIONS,
+    Arrangement,
+    Owner,
+    Role,
+)
 
-_WRAPPERS = re.compile(r"^(model\.|module\.|language_model\.)+")
-_LAYER = re.compile(r"(?:decoder|encoder)\.layers\.(?:(\d+)\.)?(.+)")
+_WRAPPERS = re.compile(r"^(model\.|module\.|language_model\.|enc_dec_model\.)+")
+_LAYER = re.compile(r"(decoder|encoder)\.layers\.(?:(\d+)\.)?(.+)")
 _EXPERT = re.compile(
     r"mlp\.experts\.(?:(?:local_)?experts\.)?(?:(\d+)\.)?(linear_fc[12]\.(?:weight|bias))(\d*)"
 )
@@ -35,39 +45,49 @@ def name_tensors(
             if not (match := _LAYER.fullmatch(key)):
                 yield key, tensor
                 continue
-            rest, layers = _stacked_layers(match[2], model)
-            for index, piece in [(int(match[1]), tensor)] if match[1] else _unstack(tensor, layers):
+            stack = _stack_named(match[1], model)
+            rest, layers = _stacked_layers(match[3], stack, model)
+            for index, piece in [(int(match[2]), tensor)] if match[2] else _unstack(tensor, layers):
                 for name, part in _by_expert(rest, piece, experts, sizes.expert, model.hidden):
-                    yield f"decoder.layers.{index}.{name}", part
+                    yield f"{stack}.layers.{index}.{name}", part
 
-    inventory = naming.name_tensors(
-        ranks, spell, sizes, model, _outside_layers(model), {"decoder": packing}, experts
-    )
+    outside, packings = _outside_layers(model), dict.fromkeys(model.stacks, packing)
+    inventory = naming.name_tensors(ranks, spell, sizes, model, outside, packings, experts)
     stored = {role.owner.expert for role in inventory.parameters}
     if (count := sum(isinstance(expert, int) for expert in stored)) != experts:
         raise Refusal(f"The settings give {experts} experts, but the weights have {count}.")
     return inventory
 
 
+def _stack_named(name: str, model: Model) -> str:
+    """Without Megatron Core, a GPT calls its layers the encoder."""
+    return name if name in model.stacks else "decoder"
+
+
 def _outside_layers(model: Model) -> naming.Outside:
     rows, copies = Arrangement.ROWS, Arrangement.COPIES
-    return {
+    outside = {
         "embedding.word_embeddings.weight": (EMBEDDING, rows),
         "word_embeddings.weight": (EMBEDDING, rows),  # a tied head, on the last pipeline stage
         "embedding.position_embeddings.weight": (POSITIONS, copies),
-        "output_layer.weight": (EMBEDDING if model.head and model.head.tied else HEAD, rows),
-        **{
-            f"{norm}.{end}": (Role(Owner("decoder"), FINAL_NORM, is_bias), copies)
-            for norm in ("decoder.final_layernorm", "encoder.final_layernorm", "decoder.final_norm")
-            for end, is_bias in (("weight", False), ("bias", True))
-        },
+        "position_embeddings.weight": (POSITIONS, copies),  # T5 saves it and its head twice
     }
+    for head in ("output_layer", "lm_head.output_layer"):
+        outside[f"{head}.weight"] = (EMBEDDING if model.head and model.head.tied else HEAD, rows)
+        outside[f"{head}.bias"] = (HEAD_BIAS, rows)
+    for name in ("encoder", "decoder"):
+        owner = Owner(_stack_named(name, model))
+        table = Role(Owner(name, 0, Attention.kind), POSITION_BIAS)
+        outside[f"{name}_relative_pos_emb.relative_attention_bias.weight"] = (table, copies)
+        for norm, end in product(("final_layernorm", "final_norm"), ("weight", "bias")):
+            outside[f"{name}.{norm}.{end}"] = (Role(owner, FINAL_NORM, end == "bias"), copies)
+    return outside
 
 
-def _stacked_layers(key: str, model: Model) -> tuple[str, Sequence[int]]:
+def _stacked_layers(key: str, stack: str, model: Model) -> tuple[str, Sequence[int]]:
     """Its usual key, and the layers that have it. Gemma 4 stacks each kind of attention apart."""
     if not (match := _ATTENTION_OF_A_KIND.match(key)):
-        return key, range(model.stacks["decoder"].layers)
+        return key, range(model.stacks[stack].layers)
     has_window = [bool(op.window) for op in model.ops(Attention)]
     layers = [layer for layer, has in enumerate(has_window) if has == (match[1] == "sliding")]
     return f"self_attention{key[match.end() :]}", layers
