@@ -11,7 +11,7 @@ from unshard.tokenizer.vocabulary import Vocabulary
 class FastVocabulary(Vocabulary):
     def __init__(self, tokenizer: Tokenizer, roles: dict[str, str]) -> None:
         super().__init__()
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.roles = {role: token for role, token in roles.items() if self.id_of(token) is not None}
         for token in self.roles.values():
@@ -22,7 +22,7 @@ class FastVocabulary(Vocabulary):
         return int(self._size)
 
     def id_of(self, token: str) -> int | None:
-        index: int | None = self._tokenizer.token_to_id(token)
+        index: int | None = self.tokenizer.token_to_id(token)
         return index
 
     def append(self, token: str) -> None:
@@ -31,17 +31,17 @@ class FastVocabulary(Vocabulary):
         self.appended.append(token)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
     def tokens(self) -> list[str]:
-        return [self._tokenizer.id_to_token(index) or "" for index in range(self.size)]
+        return [self.tokenizer.id_to_token(index) or "" for index in range(self.size)]
 
     def build(self) -> Tokenizer:
-        return self._tokenizer
+        return self.tokenizer
 
     def _make_special(self, token: str) -> None:
-        if self.id_of(token) not in self._tokenizer.get_added_tokens_decoder():
-            self._tokenizer.add_tokens([AddedToken(token, special=True, normalized=False)])
+        if self.id_of(token) not in self.tokenizer.get_added_tokens_decoder():
+            self.tokenizer.add_tokens([AddedToken(token, special=True, normalized=False)])
 
 
 class ByteVocabulary(FastVocabulary):

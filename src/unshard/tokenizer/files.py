@@ -8,7 +8,7 @@ from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal, some
 from unshard.privacy import telemetry_off
 from unshard.sources.checkpoint import TokenizerSource
-from unshard.tokenizer import carried, fast, transformers_folder
+from unshard.tokenizer import carried, fast, spaced_tokens, transformers_folder
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
 from unshard.tokenizer.vocabulary import Vocabulary
 
@@ -24,7 +24,10 @@ def open_vocabulary(
         return fast.ByteVocabulary()
     if source.kind == "gpt2" and source.packed:
         return fast.gpt2(*source.packed)
-    return _open(source.packed[0], source, is_packed=True) if source.packed else None
+    if not source.packed:
+        return None
+    vocabulary = _open(source.packed[0], source, is_packed=True)
+    return spaced_tokens.as_nemo_reads_them(vocabulary) if source.by_spelling else vocabulary
 
 
 def missing(source: TokenizerSource) -> Refusal:

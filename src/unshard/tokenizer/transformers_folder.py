@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from unshard.containers.documents import note_values, read_bytes
 from unshard.containers.place import Place
@@ -14,6 +14,7 @@ from unshard.errors import Refusal, parsing
 from unshard.tokenizer import auto_tokenizer, carried
 from unshard.tokenizer.carried import CONFIG
 from unshard.tokenizer.fast import ByteVocabulary, FastVocabulary
+from unshard.tokenizer.sentencepiece_export import SPACE
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
 from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
 
@@ -47,7 +48,10 @@ def read(folder: Place, file: str | None = None, is_packed: bool = False) -> Voc
             saved = Tokenizer.from_buffer(files["tokenizer.json"])
     answer = auto_tokenizer.ask(folder, files)
     loaded = Tokenizer.from_str(answer["tokenizer"])
-    tokenizer = saved if saved and (file or (is_packed and "backend" not in config)) else loaded
+    ran_in_version_4 = is_packed and "backend" not in config
+    if ran_in_version_4 and not saved and "T5Tokenizer" in str(config.get("tokenizer_class")):
+        _split_as_t5_did(loaded, config)
+    tokenizer = saved if saved and (file or ran_in_version_4) else loaded
     for one in filter(None, (saved, loaded)):
         one.no_padding()
         one.no_truncation()
@@ -95,6 +99,16 @@ def _files_to_load(folder: Place, config: dict[str, Any], file: str) -> dict[str
     return files | {
         name: json.dumps(values).encode() for name, values in documents.items() if values
     }
+
+
+def _split_as_t5_did(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Version 4 built these rules from spiece.model. Version 5 splits at all white space."""
+    spaces = [normalizers.Strip(left=False), normalizers.Replace(Regex(" {2,}"), SPACE)]
+    tokenizer.normalizer = normalizers.Sequence([*filter(None, [tokenizer.normalizer]), *spaces])
+    scheme = "first" if config.get("legacy") is False else "always"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+        SPACE, "never" if config.get("add_prefix_space") is False else scheme
+    )
 
 
 def _notes(
