@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import unshard
 from oracle import check
-from oracle.judge import Wrong
+from oracle.judge import Wrong, judge
 from oracle.megatron_lm import mixes, record
 from oracle.megatron_lm.case import read_sweep
 from oracle.recording import Failed, Rejected
@@ -86,6 +86,23 @@ def test_only_a_rejection_is_redrawn_and_a_recording_is_kept(tmp_path, monkeypat
 def test_one_logit_makes_a_folder_wrong(tmp_path, by):
     verdict, said = check.check(with_one_logit_moved(tmp_path, by))
     assert verdict == "wrong" and "logits are off" in said
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ({"decoder_start_token_id": 7}, "the decoder starts with 7"),
+        ({"encoder_no_repeat_ngram_size": 3}, "change the scores"),
+    ],
+)
+def test_an_encoder_decoder_must_generate_as_it_was_trained(tmp_path, setting, said):
+    case, out = FIXTURES / "nemo-t5-geglu-tied", tmp_path / "out"
+    unshard.convert(case / json.loads((case / "case.json").read_text("utf-8"))["checkpoint"], out)
+    judge(out, case)
+    file = out / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | setting))
+    with pytest.raises(Wrong, match=said):
+        judge(out, case)
 
 
 @pytest.mark.parametrize(
