@@ -28,7 +28,7 @@ _ONLY_IN_CORE = (
     "num_moe_experts",
 )
 _REFUSED_WITHOUT_CORE = (
-    *("softmax_scale", "attn_logit_softcapping", "multi_latent_attention", "use_mup"),
+    *("softmax_scale", "attn_logit_softcapping"),
     *("activation_func_clamp_value", "glu_linear_offset"),
 )
 
