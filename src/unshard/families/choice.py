@@ -19,7 +19,7 @@ def choose(
     model: Model,
     named_class: str = "",
     encoder_only: bool = False,
-    has_other_tokenizer: Callable[[], bool] = lambda: False,
+    splits_like_qwen: Callable[[str], bool] = lambda words: True,
 ) -> Fit:
     if encoder_only and "encoder" not in model.stacks:
         raise Refusal("--encoder-only needs a T5 model, and this one is a decoder.")
@@ -40,7 +40,7 @@ def choose(
     fits.sort(key=preference)
     exact = [fit for fit in fits if not fit.objections]
     for fit in exact:
-        if not (fit.family.loads_qwens_tokenizer and has_other_tokenizer()):
+        if not (words := fit.family.forced_words) or splits_like_qwen(words):
             return fit
     if exact:
         raise Refusal(

@@ -83,7 +83,8 @@ class Family:
     other_names: str = ""  # a pattern for what runs call it, if that is not its model_type
     is_last_resort: bool = False  # for math that a better-known class computes too
     encoder_architecture: str | None = None
-    loads_qwens_tokenizer: bool = False  # in Transformers 5, whatever the files say
+    # Transformers 5 loads Qwen's tokenizer with this pattern for words, whatever the files say.
+    forced_words: str = ""
 
 
 def first(model: Model, kind: type[AnOp]) -> AnOp:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from unshard.errors import some
-from unshard.families import differences, norms
+from unshard.families import differences, head, norms
 from unshard.families.family import Config, Edits, Family, Unfit
 from unshard.sources.model import Cited, Model
 
@@ -61,7 +61,8 @@ def _fold(family: Family, model: Model, computed: Model, edits: Edits) -> tuple[
                 edits[owner].append(folded.edit)
         blocks[owner.stack].append(block)
     stacks = {name: replace(s, blocks=tuple(blocks[name])) for name, s in model.stacks.items()}
-    return norms.fold_final(replace(model, stacks=stacks), computed, edits), len(used)
+    model = norms.fold_final(replace(model, stacks=stacks), computed, edits)
+    return head.fold(model, computed, edits), len(used)
 
 
 def _describe(difference: differences.Difference, blocks: list[str]) -> str:

@@ -42,6 +42,7 @@ def config(model: Model) -> Config:
     values |= mamba.config(mixer) | {
         "mlp_hidden_act": usual["hidden_act"],
         "hybrid_override_pattern": pattern,
+        "tie_word_embeddings": False,  # the class never ties
     }
     if not (mixtures := model.ops(Experts)):
         return values

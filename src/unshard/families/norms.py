@@ -36,8 +36,6 @@ def fold_final(model: Model, computed: Model, edits: Edits) -> Model:
         factor = head.scale / computed.head.scale
         edits[Owner("decoder")].append(scaling(FINAL_NORM, stacks["decoder"].final_norm, factor))
         head = replace(head, scale=computed.head.scale)
-    if head and computed.head and computed.head.has_bias:
-        head = replace(head, has_bias=True)  # of zeros, if it had none
     return replace(model, stacks=stacks, head=head)
 
 

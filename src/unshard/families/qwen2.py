@@ -38,5 +38,8 @@ QWEN2 = Family(
     computes=computes,
     names=decoder.NAMES,
     folds=decoder.FOLDS,
-    loads_qwens_tokenizer=True,
+    forced_words=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
 )

@@ -44,4 +44,8 @@ QWEN3_5_MOE = replace(
     computes=lambda config: computes(config | {"norm_topk_prob": True}),
     names=_NAMES,
     folds=QWEN3_NEXT.folds,
+    forced_words=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+        r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
 )

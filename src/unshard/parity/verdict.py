@@ -11,6 +11,7 @@ PROOFS: dict[Proof, str] = {  # weakest first
     "recorded": "matches a reference implementation, and logits recorded in the framework itself",
 }
 END_TO_END = "logits, end to end"
+NEEDS_VERSION_5 = "needs Transformers 5"
 NOT_FINITE = "the result is not finite"
 
 

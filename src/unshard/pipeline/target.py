@@ -7,6 +7,7 @@ from unshard.containers.inputs import Inputs
 from unshard.errors import Causes, Refusal
 from unshard.families.choice import choose
 from unshard.families.tensors import rules_for
+from unshard.parity.verdict import NEEDS_VERSION_5
 from unshard.pipeline import given_config, tokens
 from unshard.pipeline.options import Options, parse_size
 from unshard.pipeline.record import json_bytes
@@ -73,7 +74,7 @@ def synthesize(
             checkpoint.model,
             checkpoint.named_class,
             options.encoder_only,
-            has_other_tokenizer=lambda: bool(exported and not exported.is_qwens()),
+            splits_like_qwen=lambda words: not exported or exported.splits_like_qwen(words),
         )
     if fit is None:
         raise Refusal(*causes)
@@ -89,7 +90,7 @@ def synthesize(
     causes.refuse_if_any()
 
     if fit.fault_in_version_4:
-        notes.append(f"This model needs Transformers 5: in 4.57, {fit.fault_in_version_4}.")
+        notes.append(f"This model {NEEDS_VERSION_5}: in 4.57, {fit.fault_in_version_4}.")
     ids = tokens.special_ids(checkpoint.tokenizer, tokenizer, given)
     special = {"bos_token_id": ids.bos, "eos_token_id": ids.eos, "pad_token_id": ids.pad}
     if checkpoint.tokenizer.decoder_start:

@@ -14,10 +14,6 @@ from unshard.tokenizer.carried import CONFIG, TEMPLATE
 from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "added_tokens.json")  # for llama.cpp
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class SourceTokenizer:
@@ -38,8 +34,8 @@ class SourceTokenizer:
         stated = {"default": self._source.chat_template} if self._source.chat_template else {}
         return self.vocabulary.carried.chat_templates | stated
 
-    def is_qwens(self) -> bool:
-        """Whether Qwen2Tokenizer, which keeps only tokens and merges, gives the same ids."""
+    def splits_like_qwen(self, words: str) -> bool:
+        """Whether Qwen's classes, which keep only tokens and merges, give the same ids."""
         if not self.vocabulary.has_own_rule:
             return False
         saved = json.loads(self.vocabulary.build().to_str())
@@ -47,7 +43,7 @@ class SourceTokenizer:
         return (
             saved["normalizer"] == {"type": "NFC"}
             and [step["type"] for step in steps] == ["Split", "ByteLevel"]
-            and steps[0]["pattern"] == {"Regex": _QWEN_WORDS}
+            and steps[0]["pattern"] == {"Regex": words}
             and not (steps[1]["add_prefix_space"] or saved["model"].get("ignore_merges"))
         )
 

@@ -33,7 +33,8 @@ def _(op: Mamba2, scope: Scope) -> Iterator[Weight]:
 
 def config(op: Mamba2) -> Config:
     # Some releases of Transformers clamp each time step at time_step_min. Megatron never does.
-    fixed = {"conv_kernel": KERNEL, "time_step_min": 0.0}
+    # It cannot be zero, since a model that is built from the config takes its logarithm.
+    fixed = {"conv_kernel": KERNEL, "time_step_min": 1e-12}
     return {key: op.cite(field) for field, key in _KEYS.items()} | fixed
 
 
