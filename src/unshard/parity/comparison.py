@@ -8,7 +8,7 @@ from unshard.parity.anatomy import Anatomy
 from unshard.parity.candidate import Candidate
 from unshard.parity.measure import relative_error
 from unshard.parity.reference import Reference
-from unshard.parity.verdict import Check
+from unshard.parity.verdict import NEEDS_VERSION_5, Check
 from unshard.sources.roles import Owner
 
 Where = Owner | str  # a block, or the name of another part
@@ -60,7 +60,7 @@ class Comparison:
         self.add(Check(self.label(where), probe, fault=fault))
 
     def note_fault_in_version_4(self, fault: str) -> None:
-        if (note := f"This folder needs Transformers 5: in 4.57, {fault}.") not in self.notes:
+        if (note := f"This folder {NEEDS_VERSION_5}: in 4.57, {fault}.") not in self.notes:
             self.notes.append(note)
 
     def add(self, check: Check) -> None:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from unshard.parity import streaming
-
-if TYPE_CHECKING:
-    pass
 
 
 class StoredWeight(torch.Tensor):
@@ -51,6 +48,8 @@ class StoredWeight(torch.Tensor):
                 return torch.zeros(*args[0].shape, args[1].shape[1], device=args[1].device)
             if func is torch.Tensor.__getitem__ and args[0].dim() == 3 and _is_one_index(args[1]):
                 return _one_of(args[0], int(args[1]))
+            if func is functional.conv1d:  # it compares their dtypes before they would be loaded
+                args, kwargs = tree_map_only(cls, cls.load, (args, kwargs))
             return func(*args, **kwargs or {})
 
     @classmethod

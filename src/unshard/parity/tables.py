@@ -19,25 +19,30 @@ def check(comparison: Comparison) -> None:
     reference, parts = comparison.reference, comparison.anatomy
     # The stacks may each have their own tables, or be tied to the same stored ones.
     stacks = {tuple(t.weight.pieces[0] for t in own): own for own in parts.tables.values()}
+    unscaled = partial(reference.weights.lookup, EMBEDDING)
     errors: dict[str, list[float]] = defaultdict(list)
     for tokens, *positions in stacks.values():
         # Where a class applies the scale after its table, the residual stream shows that it does.
-        unscaled = partial(reference.weights.lookup, EMBEDDING)
         wanted = reference.token_vectors if hasattr(tokens, "embed_scale") else unscaled
         errors[anatomy.EMBEDDING] += _every_row(comparison, tokens, wanted, comparison.rows)
         for table in positions:
-            found = partial(_position_rows, table.weight, parts.stream_scale)
+            found = partial(_rows, table.weight, parts.stream_scale)
             rows = reference.model.embedding.learned_positions
             errors[anatomy.POSITIONS] += _every_row(
                 comparison, found, reference.position_vectors, rows
             )
+    # Where each stack has its own, version 5 keeps one more, which version 4 runs in their place.
+    shared = comparison.candidate.model.get_input_embeddings().weight
+    if shared.pieces[0] not in {stored[0] for stored in stacks}:
+        found = partial(_rows, shared, parts.stream_scale)
+        errors[anatomy.EMBEDDING] += _every_row(comparison, found, unscaled, comparison.rows)
     for name, own in errors.items():
         comparison.record(name, "every row", float(torch.tensor(own).max()))
 
 
-def _position_rows(table: torch.Tensor, scale: float, positions: torch.Tensor) -> torch.Tensor:
+def _rows(table: torch.Tensor, scale: float, ids: torch.Tensor) -> torch.Tensor:
     """Not through its module, since those of different classes take different arguments."""
-    return torch.nn.functional.embedding(positions, table) / scale
+    return torch.nn.functional.embedding(ids, table) / scale
 
 
 def _every_row(comparison: Comparison, found: Table, wanted: Table, rows: int) -> list[float]:

@@ -17,7 +17,7 @@ from unshard.containers.documents import read_typed_json
 from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
-from unshard.parity.verdict import Verdict
+from unshard.parity.verdict import NEEDS_VERSION_5, Verdict
 from unshard.pipeline import pages, progress, rounding
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
@@ -114,7 +114,10 @@ def judge(planned: Planned, folder: Place) -> Verdict:
         )
         writer.verify_source(target.plan.shards)
     unchecked = [] if checks_tokenizer else ["No tokenizer was checked."]
-    return replace(verdict, expected_digest=digest, notes=verdict.notes + unchecked)
+    # The plan may have said so already, and with a better reason.
+    is_said = config == target.config and any(NEEDS_VERSION_5 in note for note in target.notes)
+    notes = [note for note in verdict.notes if not (is_said and NEEDS_VERSION_5 in note)]
+    return replace(verdict, expected_digest=digest, notes=notes + unchecked)
 
 
 def _source_text(target: Target, with_samples: bool) -> "SourceText":
