@@ -139,6 +139,12 @@ def test_a_tar_cut_between_two_members(tmp_path):
     refused(tmp_path / "cut.nemo", tmp_path, "cut.nemo is damaged")
 
 
+def test_a_missing_chunk(tmp_path):
+    fixture = case("t5x-t5-1-1-bf16").copy_to(tmp_path)
+    next(fixture.folder.rglob("*layers_0.encoder_decoder_attention.query.kernel/1.0")).unlink()
+    refused(fixture.source, tmp_path, r"query.kernel/1\.0 is missing", **fixture.options)
+
+
 @pytest.mark.parametrize("rank", ["mp_rank_00_000", "mp_rank_01_001"])
 def test_a_missing_rank(rank, tmp_path):
     fixture = case("gpt-qwen2-mlm-legacy").copy_to(tmp_path)

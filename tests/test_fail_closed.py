@@ -101,8 +101,8 @@ def test_any_unknown_key_of_a_model_section_that_is_on(name, change, tmp_path):
 
 
 def test_only_unknown_settings_can_be_ignored(with_args):
-    with pytest.raises(unshard.Refusal, match="use_mup is true"):
-        unshard.inspect(with_args(use_mup=True), ignore_settings=["use_mup"])
+    with pytest.raises(unshard.Refusal, match="qk_l2_norm is true"):
+        unshard.inspect(with_args(qk_l2_norm=True), ignore_settings=["qk_l2_norm"])
 
 
 def test_the_option_on_the_command_line_and_in_params(with_args, tmp_path, cli, monkeypatch):

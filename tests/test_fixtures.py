@@ -12,14 +12,11 @@ from unshard.parity.reference import Reference
 from unshard.parity.source_weights import SourceWeights
 
 REFUSALS = {
-    "gpt-learnedpos-swiglu-nemo1-torchdist": "nearest is Llama.*learned positions` is 48",
+    "gpt-learnedpos-swiglu-nemo1-torchdist": "learned positions` is 48",
     "nemo-t5-refuse-head-bias": "tokens_head.bias is not zero",
-    "nemo-t5-refuse-learned-positions": "position_embedding_type is .learned_absolute",
-    "nemo-t5-refuse-linear-biases": "bias is true",
-    "nemo-t5-refuse-old-layout": "tokens_head.bias is not zero",
+    "nemo-t5-refuse-learned-positions": "learned positions, RMSNorm and a gated MLP.*Blenderbot",
+    "nemo-t5-refuse-linear-biases": "encoder.bias = true",
     "nemo-t5-refuse-separate-embeddings": "share_token_embeddings is false",
-    "t5x-refuse-missing-chunk": r"mlp.wo.kernel/1\.0\.0 is missing",
-    "t5x-refuse-two-activations": "mlp_activations is .*sigmoid",
 }
 
 

@@ -96,8 +96,14 @@ def test_a_whole_gin_may_leave_the_activation_to_its_default(with_gin):
         (
             "t5x-flaxformer",
             "t5_architecture.EncoderLayer.mlp = @moe_layers.MoeLayer()",
-            "MoeLayer has experts",
+            "Switch Transformer",
         ),
+        (
+            "t5x-flaxformer",
+            "t5_architecture.EncoderLayer.attention = @long_attention.EncoderLocalSelfAttention()",
+            "This is a LongT5",
+        ),
+        ("t5x-umt5", "network.T5Config.mlp_activations = ('gelu', 'sigmoid')", "is .*sigmoid"),
     ],
 )
 def test_refusals(name, text, words, with_gin):

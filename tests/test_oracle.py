@@ -19,7 +19,7 @@ from oracle.recording import Failed, Rejected
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LLAMA = "gpt-llama-mlm-current"
-UNSUPPORTED = "t5x-refuse-missing-chunk"
+UNSUPPORTED = "nemo-t5-refuse-head-bias"
 
 
 def copy_of(name, folder, **changes):

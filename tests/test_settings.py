@@ -38,17 +38,16 @@ def nemo1(tmp_path):
 def test_every_cause_is_named_at_once(edited):
     changes = {
         "window_size": [5, 5],
-        "softmax_type": "learnable",
+        "softmax_type": "off-by-one",
         "qk_l2_norm": True,
-        "glu_linear_offset": 1.0,
-        "use_mup": True,
-        "attention_output_gate": True,
+        "enable_mhc_connections": True,
+        "experimental_attention_variant": "dsa",
         "apply_residual_connection_post_layernorm": True,
         "position_embedding_type": "alibi",
         "is_hybrid_model": True,
         "heterogeneous_block_specs": True,
         "use_grouped_gemm_for_dense_mlp": True,
-        "activation_func": {"_target_": "megatron.core.activations.quick_gelu"},
+        "activation_func": {"_target_": "megatron.core.activations.mish"},
         "transformer_layer_spec": {"_target_": "my.own_layers"},
         "layernorm_epsilon": "small",
     }
@@ -60,7 +59,7 @@ def test_every_cause_is_named_at_once(edited):
 @pytest.mark.parametrize(
     "change",
     [
-        {"moe_router_score_function": "sigmoid"},
+        {"moe_router_score_function": "sqrtsoftplus"},
         {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"]},
         {"moe_router_enable_expert_bias": True},
         {"moe_router_group_topk": 2},
@@ -105,7 +104,7 @@ def test_noise_in_real_configs_changes_nothing(nemo1):
         ({"ffn_hidden_size": 64}, "linear_fc1.weight has the shape"),
         ({"share_embeddings_and_output_weights": True}, "should be copies|no place"),
         ({"rotary_base": "${oc.env:HOME}"}, "never evaluated"),
-        ({"bias": True}, "`window` is 12"),
+        ({"bias": True}, "missing: decoder.0.attention.query.bias"),
     ],
     ids=str,
 )
@@ -212,7 +211,7 @@ def test_megatron_lm_ran_rope_as_its_release_did(args, release, stated, scaling)
     settings = Settings(
         sizes | args | {"position_embedding_type": "rope"}, "args", "test", Supplied(stated)
     )
-    (attention,) = arguments.read_model(settings, arguments.Release(*release)).ops(Attention)
+    (attention,) = arguments.read_model(settings, arguments.Release(*release), False).ops(Attention)
     assert ("refused" if settings.causes else attention.rope.scaling) == scaling
 
 

@@ -35,6 +35,10 @@ for folder, inputs, texts, result in json.load(sys.stdin):
     answers.append(transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids)
 print(json.dumps(answers))
 """
+NEED_VERSION_5 = [
+    *("gpt-gemma4-bridge", "gpt-minimaxm2-bridge", "gpt-nemotronh-latent-bridge"),
+    *("gpt-qwen35-bridge", "gpt-qwen35moe-bridge"),
+]
 # Mixes of features that no fixture has, but that a family claims.
 MIXES = {
     "mistral, uneven heads": {"hidden": 30, "kv_channels": 8},
@@ -90,6 +94,11 @@ MIXES = {
     },
     "qwen2, window": {"qkv_bias": True, "window_size": [5, 0], "kv_channels": 6},
     "llama, qkv bias with a tokenizer that is not Qwen's": {"qkv_bias": True},
+    "ministral, a window in one layer": {"window_size": [5, 0], "window_attn_skip_freq": 2},
+    "smollm3, a layer without rope": {"no_rope_freq": 2},
+    "smollm3, a window and biases": {"window_size": [5, 0], "bias": True},
+    "arcee, squared relu": {"activation": "squared-relu"},
+    "phi3, half rope": {"rotary_percentage": 0.5, "window_size": [5, 0]},
     "llama, biases": {"bias": True},
     "nemotron, plain norm, biases": {
         "normalization": "layernorm",
@@ -114,9 +123,19 @@ MIXES = {
 }
 
 
+# The same, for math that NeMo 1.x lacks.
+EDITED = {
+    "GraniteForCausalLM": (
+        "gpt-llama-bridge-08",
+        {"use_mup": True, "mup_embedding_mult": 3.0, "mup_output_mult": 0.25},
+    ),
+}
+
+
 @pytest.mark.skipif(not OVERLAY.exists(), reason="`make test` installs Transformers 4.57")
 def test_every_fixture_and_every_mix(converted, tmp_path, subtests):
-    folders = [(converted(name).out, case(name).recording()[0]) for name in CONVERTIBLE]
+    names = [name for name in CONVERTIBLE if name not in NEED_VERSION_5]
+    folders = [(converted(name).out, case(name).recording()[0]) for name in names]
     ids = {"input_ids": torch.arange(40).view(2, 20) + 9}
     for index, (title, config) in enumerate(MIXES.items()):
         source, options = sources.random_gpt(tmp_path / f"mix{index}", **config), {}
@@ -125,6 +144,11 @@ def test_every_fixture_and_every_mix(converted, tmp_path, subtests):
         result = unshard.convert(source, tmp_path / title, **options)
         assert result.record.architecture.lower().startswith(title.split(",")[0].replace(" ", ""))
         assert "needs Transformers 5" not in str(result.record.notes)
+        folders.append((result.out, ids))
+    for architecture, (name, changes) in EDITED.items():
+        source = sources.with_model_settings(name, tmp_path / architecture, changes)
+        result = unshard.convert(source, tmp_path / architecture / "out")
+        assert result.record.architecture == architecture
         folders.append((result.out, ids))
     for name in ("t5x-umt5", "nemo-t5-geglu-tied"):
         out = unshard.convert(
@@ -150,6 +174,11 @@ def test_every_fixture_and_every_mix(converted, tmp_path, subtests):
             difference = load_file(request[3])["output"] - load_model(folder)(**inputs)[0]
             assert difference.abs().max() <= TOLERANCE
             assert found == transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_only_the_others_say_that_they_need_version_5(name, converted):
+    assert ("needs Transformers 5" in str(converted(name).record.notes)) == (name in NEED_VERSION_5)
 
 
 @pytest.mark.parametrize(

@@ -58,15 +58,12 @@ def case(name):
 
 def load_model(folder):
     """With Transformers alone, and without complaints."""
-    architecture = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
-    auto = transformers.AutoModelForCausalLM
-    if "T5" in architecture:
-        is_encoder = "Encoder" in architecture
-        auto = (
-            transformers.AutoModelForTextEncoding
-            if is_encoder
-            else transformers.AutoModelForSeq2SeqLM
-        )
+    config = json.loads(Path(folder, "config.json").read_text())
+    architecture, auto = config["architectures"][0], transformers.AutoModelForCausalLM
+    if architecture.endswith("EncoderModel"):
+        auto = transformers.AutoModelForTextEncoding
+    elif config.get("is_encoder_decoder"):
+        auto = transformers.AutoModelForSeq2SeqLM
     model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     assert type(model).__name__ == architecture
@@ -95,6 +92,7 @@ ONE_PER_FAMILY = [
     "gpt-gpt2-mlm-torchdist",
     "nemo-gpt-legacy-layernorm1p-partial-rope",
     "nemo-t5-tp2-ckpt-gelu",
+    "nemo-t5-stock-narrow-heads",
     "t5x-t5-1-1-bf16",
     "t5x-umt5",
     "t5x-byt5-orbax-ocdbt",
