@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import unshard
-from tests.support import real_models
+from tests.support import op_faults, real_models  # noqa: F401
 from tests.support.cases import CONVERTIBLE, ONE_PER_FAMILY, case
 from tests.support.faults import FAULTS, Export
 from tests.support.sources import planned

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import unshard
-from tests.support import sources
+from tests.support import op_faults, sources  # noqa: F401
 from tests.support.cases import ONE_PER_FAMILY, case
 from tests.support.commands import run
 from tests.support.faults import FAULTS, Export

@@ -1,7 +1,7 @@
 """Faults to plant in a correct output folder.
 
 Each changes an `Export` and returns the place that the gate has to name, or None where it does
-not apply. Weights are changed in the second layer, so that naming the first block proves nothing.
+not apply. Weights are changed in a later layer, so that naming the first block proves nothing.
 """
 
 import json
@@ -32,10 +32,12 @@ class Export:
         }
         self.config = self.files["config.json"]
         self.is_t5 = "t5" in self.config["model_type"]
+        self.is_seq2seq = self.config.get("is_encoder_decoder", False)
         self.is_gpt2 = self.config["model_type"] == "gpt2"
         self.is_latent = "kv_lora_rank" in self.config
-        self.has_norms_after = "query_pre_attn_scalar" in self.config
-        self.stack = "encoder " if self.is_t5 else ""
+        self.has_norms_after = any("post_feedforward_layernorm" in key for key in self.tensors)
+        self.stack = "encoder " if self.is_seq2seq else ""
+        self.layer = 1  # where the last search for keys ended
 
     def save(self):
         tensors = {key: tensor.contiguous().clone() for key, tensor in self.tensors.items()}
@@ -44,37 +46,60 @@ class Export:
             (self.folder / name).write_text(json.dumps(content))
         return self.folder
 
-    def keys(self, pattern, layer=1):
-        inside = rf"(encoder\.block|\blayers|\bh)\.{layer}\."
-        return [key for key in self.tensors if re.search(inside, key) and re.search(pattern, key)]
+    def keys(self, pattern, first=1):
+        """In the earliest layer from `first` on that has any. In a hybrid, not every layer has."""
+        for layer in range(first, 8):
+            inside = rf"(encoder\.block|(?<!decoder\.)\blayers|\bh)\.{layer}\..*({pattern})"
+            if found := sorted(key for key in self.tensors if re.search(inside, key)):
+                self.layer = layer
+                return found
+        return []
+
+    def tensor(self, pattern):
+        return next((self.tensors[key] for key in self.keys(pattern)), None)
 
     def matrices(self, role):
         """Views as [out, in], one for each expert."""
         if self.is_gpt2 and role in "qkv":
-            return [self.tensors[self.keys(r"c_attn\.weight")[0]].T.chunk(3)["qkv".index(role)]]
+            return [self.tensor(r"c_attn\.weight").T.chunk(3)["qkv".index(role)]]
+        if "swiglu_limit" in self.config and role in ("gate", "up", "down"):
+            both = self.tensor("gate_up_proj$")
+            stacks = {"gate": both[..., ::2], "up": both[..., 1::2]}
+            return list(stacks.get(role, self.tensor("down_proj$")).mT)
         pattern = {
             "gate": "gate_proj|w1|wi_0",
-            "up": "up_proj|w3|wi_1|wi|c_fc",
-            "down": r"down_proj|w2|wo|mlp\.c_proj",
-            "o": r"o_proj|o|attn\.c_proj",
+            "up": "up_proj|w3|wi_1|wi|c_fc|fc1",
+            "down": r"down_proj|w2|wo|mlp\.c_proj|fc2",
+            "o": r"o_proj|o|attn\.c_proj|self_attn\.out_proj",
         }.get(role, f"{role}_proj|{role}_b_proj|{role}")
-        found = [self.tensors[key] for key in sorted(self.keys(rf"\.({pattern})\.weight"))]
+        found = [self.tensors[key] for key in self.keys(rf"\b({pattern})\.weight")]
         return [matrix.T if self.is_gpt2 else matrix for matrix in found]
 
     def scale_norm(self, pattern, factor):
         (key,) = self.keys(pattern)
-        offset = float(self.config["model_type"].startswith(("gemma", "nemotron")))
+        adding_one = ("gemma", "gemma2", "gemma3_text", "nemotron", "qwen3_next", "qwen3_5_.*")
+        offset = float(bool(re.fullmatch("|".join(adding_one), self.config["model_type"])))
         self.tensors[key] = ((self.tensors[key].float() + offset) * factor - offset).to(
             self.tensors[key]
         )
 
-    def first_scaled_layer(self):
+    def first_scaled_block(self):
         """The first whose rope follows rope_theta and rope_scaling."""
-        has_two_ropes = "rope_local_base_freq" in self.config
-        return self.config["layer_types"].index("full_attention") if has_two_ropes else 0
+        if "rope_local_base_freq" in self.config:
+            return self.block("attention", self.config["layer_types"].index("full_attention"))
+        return self.first_block("attention", "self_attn")
 
-    def block(self, kind, layer=1):
-        return f"{self.stack}layer {layer} {kind}"
+    def first_block(self, kind, pattern):
+        self.keys(pattern, first=0)
+        return self.block(kind)
+
+    def block(self, kind, layer=None):
+        return f"{self.stack}layer {self.layer if layer is None else layer} {kind}"
+
+    def opening_block(self):
+        kinds = {".0.linear_attn.": "delta net", ".0.mixer.A_log": "Mamba"}
+        own = (kind for part, kind in kinds.items() if any(part in key for key in self.tensors))
+        return self.block(next(own, "attention"), layer=0)
 
     def key_in_config(self, *keys):
         return next((key for key in keys if key in self.config), None)
@@ -113,7 +138,11 @@ def gate_and_up_exchanged(export):
 @fault
 def heads_interleaved_wrongly(export):
     (q,) = export.matrices("q")
-    heads = export.config[export.key_in_config("num_attention_heads", "num_heads", "n_head")]
+    heads = export.config[
+        export.key_in_config(
+            "num_attention_heads", "num_heads", "n_head", "encoder_attention_heads"
+        )
+    ]
     q.copy_(q.unflatten(0, (-1, heads)).transpose(0, 1).flatten(0, 1).clone())
     return export.block("attention")
 
@@ -128,9 +157,9 @@ def ranks_joined_in_the_wrong_order(export):
 @fault
 def two_layers_exchanged(export):
     for key in export.keys(""):
-        if key.replace(".1.", ".0.", 1) in export.tensors:  # a dense layer has other names
+        if key.replace(".1.", ".0.", 1) in export.tensors:  # another kind of layer has other names
             _exchange(export.tensors[key], export.tensors[key.replace(".1.", ".0.", 1)])
-    return export.block("attention", layer=0)
+    return export.opening_block()
 
 
 @fault
@@ -159,14 +188,16 @@ def the_output_scale_missing(export):
 
 @fault
 def one_norm_off_by_one_percent(export):
-    usual = r"(post_attention_layernorm|ln_2|layer\.1\.layer_norm)\.weight"
-    export.scale_norm("pre_feedforward_layernorm" if export.has_norms_after else usual, 1.01)
+    names = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "post_attention_layernorm")
+    names += ("ln_2", r"layer\.1\.layer_norm", "final_layer_norm", r"(?<=\d\.)norm")
+    patterns = [rf"{name}\.weight" for name in names]
+    export.scale_norm(next(filter(export.keys, patterns)), 1.01)
     return export.block("MLP")
 
 
 @fault
 def a_tensor_missing(export):
-    del export.tensors[export.keys(r"(down_proj|w2|wo|mlp\.c_proj)\.weight")[0]]
+    del export.tensors[export.keys(r"(down_proj|w2|wo|mlp\.c_proj|fc2)(\.weight)?$")[0]]
     return export.block("MLP")
 
 
@@ -179,7 +210,9 @@ def one_nan(export):
 @fault
 def one_wrong_embedding_row(export):
     table = next(
-        t for key, t in export.tensors.items() if re.search("embed_tokens|wte|shared.w", key)
+        t
+        for key, t in export.tensors.items()
+        if re.search("embed_tokens|embeddings|wte|shared.w", key)
     )
     table[-2] = table[-3]
     return EMBEDDING
@@ -203,8 +236,10 @@ def one_wrong_expert(export):
 
 @fault
 def head_tied_or_untied_wrongly(export):
-    export.config["tie_word_embeddings"] = not export.config["tie_word_embeddings"]
-    return HEAD
+    if export.config["model_type"] == "nemotron_h":  # which never ties
+        return None
+    export.config["tie_word_embeddings"] = is_tied = not export.config["tie_word_embeddings"]
+    return EMBEDDING if export.config["model_type"] == "blenderbot" and not is_tied else HEAD
 
 
 @fault
@@ -219,14 +254,15 @@ def head_dropped_and_tied(export):
 def rope_base(export):
     if "rope_theta" in export.config:
         export.config["rope_theta"] *= 2
-        return export.block("attention", export.first_scaled_layer())
+        return export.first_scaled_block()
     return None
 
 
 @fault
 def rope_scaling_dropped(export):
-    if export.config.pop("rope_scaling", None):
-        return export.block("attention", export.first_scaled_layer())
+    if export.config.get("rope_scaling"):
+        export.config["rope_scaling"] = {"rope_type": "default"}
+        return export.first_scaled_block()
     return None
 
 
@@ -243,7 +279,7 @@ def the_other_gelu(export):
     key = export.key_in_config(
         "dense_act_fn", "hidden_activation", "hidden_act", "activation_function"
     )
-    if "gelu" in export.config[key]:
+    if key and "gelu" in export.config[key]:
         export.config[key] = "gelu_new" if export.config[key] == "gelu" else "gelu_python"
         return export.block("MLP", layer=0)
     return None
@@ -252,8 +288,10 @@ def the_other_gelu(export):
 @fault
 def the_other_epsilon(export):
     key = export.key_in_config("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
-    export.config[key] = 1e-6 if export.config[key] == 1e-5 else 1e-5
-    return export.block("attention", layer=0)
+    if key:
+        export.config[key] = 1e-6 if export.config[key] == 1e-5 else 1e-5
+        return export.opening_block()
+    return None
 
 
 @fault
@@ -268,15 +306,16 @@ def the_bucket_distance(export):
 def top_k_renormalisation(export):
     if "norm_topk_prob" in export.config and export.config["model_type"] != "deepseek_v2":
         export.config["norm_topk_prob"] = not export.config["norm_topk_prob"]
-        return export.block("MLP", export.config.get("first_k_dense_replace", 0))
+        return export.first_block("MLP", "experts")
     return None
 
 
 @fault
 def a_window_in_the_wrong_layer(export):
-    if types := export.config.get("layer_types"):
-        types[2] = {"sliding_attention": "full_attention"}.get(types[2], "sliding_attention")
-        return export.block("attention", layer=2)
+    if export.config.get("sliding_window") and (types := export.config.get("layer_types")):
+        layer = min(2, len(types) - 1)
+        types[layer] = "full_attention" if "sliding" in types[layer] else "sliding_attention"
+        return export.block("attention", layer)
     return None
 
 
@@ -314,7 +353,7 @@ def the_logit_cap_dropped(export):
 
 @fault
 def the_score_scale_of_the_head_size(export):
-    if export.has_norms_after:
+    if "query_pre_attn_scalar" in export.config:
         export.config["query_pre_attn_scalar"] = export.config["head_dim"]
         return export.block("attention", layer=0)
     return None
@@ -350,7 +389,7 @@ def the_epsilon_of_the_latent_norm(export):
 @fault
 def one_choice_bias_off_by_a_hundredth(export):
     for key in export.keys("e_score_correction_bias"):
-        export.tensors[key][3] += 0.01
+        export.tensors[key].view(-1)[3] += 0.01
         return export.block("MLP")
     return None
 
@@ -359,7 +398,7 @@ def one_choice_bias_off_by_a_hundredth(export):
 def every_group_of_experts_kept(export):
     if export.config.get("n_group", 1) > 1:
         export.config["topk_group"] = export.config["n_group"]
-        return export.block("MLP", export.config["first_k_dense_replace"])
+        return export.first_block("MLP", "experts")
     return None
 
 
@@ -367,7 +406,7 @@ def every_group_of_experts_kept(export):
 def the_routing_factor_off_by_one_percent(export):
     if "routed_scaling_factor" in export.config:
         export.config["routed_scaling_factor"] *= 1.01
-        return export.block("MLP", export.config["first_k_dense_replace"])
+        return export.first_block("MLP", "experts")
     return None
 
 
@@ -395,7 +434,7 @@ def tokens_suppressed(export):
 
 @fault
 def a_context_of_8(export):
-    if "max_position_embeddings" in export.config:
+    if "max_position_embeddings" in export.config and not export.is_seq2seq:
         export.config["max_position_embeddings"] = 8
         return CONTEXT
     return None
@@ -415,7 +454,7 @@ def the_wrong_eos(export):
 
 @fault
 def the_wrong_decoder_start(export):
-    if export.is_t5:
+    if export.is_seq2seq:
         export.files["generation_config.json"]["decoder_start_token_id"] += 1
         return SPECIAL_IDS
     return None
