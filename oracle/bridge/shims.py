@@ -6,17 +6,14 @@ checkpoint keys are those of a GPU run.
 
 import contextlib
 import importlib
-import sys
-import typing
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from oracle.bridge import engine, recurrent, stubs
-from oracle.cpu import Idle, is_cuda, returning
+from oracle import engine, recurrent, stubs
+from oracle.cpu import Idle, backport_python_3_12, is_cuda, returning
 
 _SUMMARY = (
     "torch.cuda calls and the RNG tracker sent to the CPU; gloo for NCCL; torch.compile off; "
@@ -31,10 +28,6 @@ _BY_FIELD = {
     "num_nextn_predict_layers": "the multi-token prediction loss skipped",
     "mamba_num_heads": "mamba_ssm's convolution, scan and gated norm are plain-torch stand-ins",
 }
-_UNLOADABLE = (
-    "torch.utils.tensorboard.writer",
-    "megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.quantized_dbuffer",
-)
 
 
 def summary(settings: dict[str, Any]) -> str:
@@ -42,9 +35,7 @@ def summary(settings: dict[str, Any]) -> str:
 
 
 def install() -> None:
-    if sys.version_info < (3, 12):
-        typing.override, warn = lambda method: method, warnings.warn
-        warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
+    backport_python_3_12()
     for name in ("peft", "transformers.modeling_utils"):  # they would take a stub for a library
         importlib.import_module(name)
     _send_cuda_to_cpu()
@@ -52,7 +43,6 @@ def install() -> None:
     engine.install()
     recurrent.install_mamba()
     stubs.stub_imports()
-    sys.modules.update({name: stubs.StubModule(name) for name in _UNLOADABLE})
     from megatron.core.tensor_parallel import layers, random
 
     layers._grad_accum_fusion_available = True  # only a backward pass would need apex for it

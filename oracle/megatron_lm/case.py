@@ -39,6 +39,14 @@ class Case:
         return self.tp * self.pp * self.ep
 
     @property
+    def with_te(self) -> bool:
+        return "--transformer-impl transformer_engine" in self.flags
+
+    @property
+    def is_t5(self) -> bool:
+        return "--decoder-seq-length" in self.flags
+
+    @property
     def recipe(self) -> dict[str, Any]:
         """All that decides the recording, in the form of a sweep's entry."""
         return {key: value for key, value in vars(self).items() if key != "name"}

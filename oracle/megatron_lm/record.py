@@ -2,10 +2,12 @@
 
 import functools
 import json
+import multiprocessing
 import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from oracle.megatron_lm.case import TOKENIZER, Case
@@ -47,18 +49,28 @@ def _record(case: Case, folder: Path) -> None:
         draft.mkdir()
         if not case.no_tokenizer:
             shutil.copyfile(Path(__file__).with_name(TOKENIZER), draft / TOKENIZER)
-        run_ranks(functools.partial(_import_megatron(), case), case.ranks, draft)
+        _worker(case.with_te).submit(_run, case, draft).result()
         if folder.exists():
             folder.rename(Path(scratch, "outdated"))
         draft.rename(folder)
 
 
 @functools.cache
-def _import_megatron() -> Callable[[Case, int], None]:
+def _worker(with_te: bool) -> ProcessPoolExecutor:
+    """Megatron looks for TE once, as it is imported. So each answer has a process of its own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _run(case: Case, folder: Path) -> None:
+    run_ranks(functools.partial(_import_megatron(case.with_te), case), case.ranks, folder)
+
+
+@functools.cache
+def _import_megatron(with_te: bool) -> Callable[[Case, int], None]:
     from oracle.megatron_lm import shims
 
     warnings.simplefilter("ignore")  # Megatron warns about each GPU library that is missing
-    shims.install()
+    shims.install(with_te)
     from oracle.megatron_lm import rank
 
     return rank.run

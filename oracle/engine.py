@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oracle.bridge.stubs import StubModule, inert, publish
+from oracle.stubs import StubModule, inert, publish
 
 
 def install() -> None:

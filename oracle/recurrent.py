@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oracle.bridge.engine import parameter
-from oracle.bridge.stubs import publish
+from oracle.engine import parameter
+from oracle.stubs import publish
 
 
 def install_mamba() -> None:

@@ -13,6 +13,10 @@ _STUBBED = (
     *("modelopt", "pydantic", "torchvision", "transformer_engine", "transformer_engine_torch"),
     *("triton", "webdataset"),
 )
+_UNLOADABLE = (
+    "torch.utils.tensorboard.writer",
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.quantized_dbuffer",
+)
 
 
 class _Inert(type):
@@ -85,6 +89,7 @@ def stub_imports() -> None:
             return stub
 
     builtins.__import__ = importer
+    sys.modules.update({name: StubModule(name) for name in _UNLOADABLE})
 
 
 def _inside_try(frame: FrameType) -> bool:
