@@ -55,6 +55,13 @@ def test_seed_number_and_attempt_each_change_the_mix():
     assert {case.ranks for case in drawn} == {1, 2, 3, 4}
 
 
+def test_recurrent_layers_are_drawn_only_with_te_and_under_its_own_names():
+    drawn = [mixes.draw(0, number) for number in range(200)]
+    recurrent = [case for case in drawn if "--mamba-" in case.flags or "--linear-" in case.flags]
+    assert recurrent and all(case.with_te for case in recurrent)
+    assert not any(case.te_names for case in drawn if case.with_te)
+
+
 def test_the_sweep_spells_out_its_bases():
     assert all("--hidden-size" in case.flags and "$" not in case.flags for case in read_sweep())
 

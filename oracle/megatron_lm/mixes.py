@@ -69,6 +69,7 @@ def draw(seed: int, number: int, attempt: int = 0) -> Case:
     _reconcile(mix)
     tp, pp, ep = _split(mix)
     latent_without_rank = mix["multi_latent_attention"] and not mix["q_lora_rank"]
+    is_local = not mix["transformer_impl"]
     return Case(
         f"mix-{seed}-{number:03}-{name}",
         mix.command_line(),
@@ -77,7 +78,7 @@ def draw(seed: int, number: int, attempt: int = 0) -> Case:
         ep=ep,
         seed=mix.random.randrange(1000),
         no_tokenizer=mix.chance(0.15),
-        te_names=mix["ckpt_format"] == "torch_dist" and mix.chance(0.5),
+        te_names=mix["ckpt_format"] == "torch_dist" and is_local and mix.chance(0.5),
         no_query_norm=bool(latent_without_rank and mix["qk_layernorm"]),
         config=mix.config,
         outcome="either",
@@ -219,6 +220,32 @@ def _prediction_layers(mix: Mix) -> None:
     mix.set(mtp_num_layers=mix.pick(1, 1, 2))
 
 
+def _te_layers(mix: Mix) -> None:
+    mix.set(transformer_impl="transformer_engine")
+
+
+def _dense_layers_first(mix: Mix) -> None:
+    dense = mix.random.randrange(mix["num_layers"])
+    mix.set(moe_layer_freq=f"[0]*{dense}+[1]*{mix['num_layers'] - dense}")
+
+
+def _delta_net(mix: Mix) -> None:
+    _te_layers(mix)
+    key_heads = mix.pick(1, 2, 2, 4)
+    mix.set(
+        gdn_kernel_backend="torch",
+        linear_num_key_heads=key_heads,
+        linear_num_value_heads=key_heads * mix.pick(1, 2, 3),
+        linear_key_head_dim=mix.pick(8, 12, 16),
+        linear_value_head_dim=mix.pick(8, 10, 16),
+        linear_conv_kernel_dim=mix.pick(2, 3, 4),
+    )
+
+
+def _hybrid_pattern(mix: Mix, letters: list[str]) -> None:
+    mix.set(hybrid_layer_pattern="".join(letters), num_layers=len(letters))
+
+
 # Recipes
 
 
@@ -296,8 +323,7 @@ def _deepseek(mix: Mix, best_of_group: int) -> None:
         _shared_expert(mix, gate=False)
     if mix.chance(0.7):
         _routing_factor(mix)
-    dense = mix.random.randrange(mix["num_layers"])
-    mix.set(moe_layer_freq=f"[0]*{dense}+[1]*{mix['num_layers'] - dense}")
+    _dense_layers_first(mix)
 
 
 def _deepseek_v2(mix: Mix) -> None:
@@ -310,6 +336,121 @@ def _deepseek_v3(mix: Mix) -> None:
     _sigmoid(mix)
     if mix.chance(0.3):
         _prediction_layers(mix)
+
+
+def _ministral(mix: Mix) -> None:
+    _llama(mix)
+    _layer_windows(mix)
+
+
+def _smollm3(mix: Mix) -> None:
+    _llama(mix)
+    mix.set(no_rope_freq=mix.layer_pattern())
+    if mix.chance(0.3):
+        _layer_windows(mix)
+
+
+def _arcee(mix: Mix) -> None:
+    _llama(mix)
+    _other_activation(mix, "squared_relu")
+
+
+def _granite(mix: Mix) -> None:
+    _llama(mix)
+    mix.set(
+        use_mup=True,
+        mup_base_hidden_size=mix.pick(None, 16, 24),
+        mup_base_head_dim=mix.pick(None, 4, 8),
+        mup_attn_scale_power=mix.pick(None, 0.5, 0.75),
+        mup_embedding_mult=mix.pick(None, 0.5, 3),
+        mup_output_mult=mix.pick(None, None, 0.25, 1.5),
+    )
+
+
+def _phi3(mix: Mix) -> None:
+    _llama(mix)
+    _partial_rope(mix)
+    if mix.chance(0.5):
+        _window(mix)
+
+
+def _glm4_moe(mix: Mix) -> None:
+    _llama(mix)
+    _partial_rope(mix)
+    _experts(mix)
+    _sigmoid(mix)
+    if mix.chance(0.4):
+        _expert_groups(mix, best=2)
+    _shared_expert(mix, gate=False)
+    _routing_factor(mix)
+    _dense_layers_first(mix)
+    mix.set(add_qkv_bias=mix.chance(0.7), qk_layernorm=mix.chance(0.5))
+
+
+def _gpt_oss(mix: Mix) -> None:
+    _llama(mix)
+    _experts(mix)
+    _layer_windows(mix)
+    _other_activation(mix, "quick_geglu")
+    if mix.chance(0.6):
+        _yarn(mix)
+    if mix.chance(0.6):
+        _te_layers(mix)
+    mix.set(
+        disable_bias_linear=False,
+        softmax_type="learnable",
+        glu_linear_offset=1,
+        activation_func_clamp_value=mix.pick(0.5, 1.5, 7),
+        no_bias_gelu_fusion=mix.chance(0.5),
+        no_bias_dropout_fusion=True,
+    )
+
+
+def _gated_qwen(mix: Mix, has_experts: bool) -> None:
+    _qwen3(mix)
+    _partial_rope(mix)
+    _delta_net(mix)
+    mix.set(apply_layernorm_1p=True, attention_output_gate=True)
+    if has_experts:
+        _experts(mix)
+        _shared_expert(mix, gate=True)
+
+
+def _qwen3_next(mix: Mix) -> None:
+    _gated_qwen(mix, has_experts=mix.chance(0.8))
+    mix.set(num_layers=mix.pick(2, 3, 4), experimental_attention_variant="gdn")
+    mix.set(linear_attention_freq=mix.layer_pattern())
+
+
+def _qwen3_5(mix: Mix) -> None:
+    _gated_qwen(mix, has_experts=mix.chance(0.5))
+    mixers = ["G", "*", mix.pick("G", "*")][: mix.pick(2, 3)]
+    mix.random.shuffle(mixers)
+    mlp = "E" if mix["num_experts"] else "-"
+    _hybrid_pattern(mix, [letter for mixer in mixers for letter in (mixer, mlp)])
+
+
+def _nemotron_h(mix: Mix) -> None:
+    _arcee(mix)
+    _te_layers(mix)
+    groups = mix.pick(1, 2, 2, 4)
+    mix.set(
+        position_embedding_type="none",
+        norm_epsilon=mix.pick(None, None, mix["norm_epsilon"]),
+        mamba_num_groups=groups,
+        mamba_num_heads=groups * mix.pick(1, 2, 3),
+        mamba_head_dim=mix.pick(4, 6, 8),
+        mamba_state_dim=mix.pick(4, 6, 16),
+    )
+    letters = ["*", *(mix.pick("M", "-") for _ in range(mix.pick(0, 1, 2)))]
+    if mix.chance(0.5):
+        _experts(mix)
+        _sigmoid(mix)
+        _shared_expert(mix, gate=False)
+        mix.set(moe_latent_size=mix.pick(None, 8, 12))
+        letters.append("E")
+    mix.random.shuffle(letters)
+    _hybrid_pattern(mix, ["M", *letters])
 
 
 Step = Callable[[Mix], None]
@@ -327,6 +468,16 @@ _RECIPES: dict[str, Step] = {
     "gpt2": _gpt2,
     "deepseek-v2": _deepseek_v2,
     "deepseek-v3": _deepseek_v3,
+    "ministral": _ministral,
+    "smollm3": _smollm3,
+    "arcee": _arcee,
+    "granite": _granite,
+    "phi3": _phi3,
+    "glm4-moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
+    "qwen3-next": _qwen3_next,
+    "qwen3-5": _qwen3_5,
+    "nemotron-h": _nemotron_h,
 }
 
 
@@ -435,6 +586,8 @@ _PLAIN_CHANGES: dict[Step, int] = {
     _in_config("seq_len_interpolation_factor", 1.5, 3): 1,
     _in_config("rotary_percent", 0.5): 1,
     _latent_attention: 1,
+    _toggle("attention_output_gate"): 1,
+    _te_layers: 4,
 }
 _LATENT_CHANGES: dict[Step, int] = {
     _latent_rope: 3,
@@ -460,6 +613,7 @@ _EXPERT_CHANGES: dict[Step, int] = {
     _one_of("moe_router_dtype", "fp32", "fp64"): 1,
     _one_of("moe_token_dispatcher_type", "alltoall", "allgather"): 1,
     _in_config("moe_router_topk_scaling_factor", 1.5): 1,
+    _in_config("moe_grouped_gemm", False): 1,
 }
 # Every fifth mix also gets one of these, which chance alone can leave out of 200.
 _IN_TURN: tuple[Step, ...] = (
@@ -504,13 +658,15 @@ def _split(mix: Mix) -> tuple[int, int, int]:
         if tp * pp * ep <= MOST_RANKS
         and mix["num_attention_heads"] % tp == 0
         and (groups % tp == 0 or tp % groups == 0)
+        and (mix["linear_num_key_heads"] or mix["mamba_num_groups"] or tp) % tp == 0
         and (layers % pp == 0 or pp == 2)
     ]
     # Each rank costs time, so wide splits are the rarer ones.
     tp, pp, ep = mix.random.choices(splits, [1 / (t * p * e) for t, p, e in splits])[0]
     if tp > 1:
         mix.set(sequence_parallel=experts > 1 or mix.chance(0.5))
-        if experts % (tp * ep) == 0 and mix.chance(0.4):  # whole experts on the tensor ranks
+        # Whole experts on the tensor ranks. Megatron splits none that has a bias.
+        if experts % (tp * ep) == 0 and (mix.chance(0.4) or not mix["disable_bias_linear"]):
             mix.set(expert_tensor_parallel_size=1, expert_model_parallel_size=tp * ep)
     if layers % pp:
         mix.set(**{f"decoder_{mix.pick('first', 'last')}_pipeline_num_layers": 1})
