@@ -398,6 +398,7 @@ def _gpt_oss(mix: Mix) -> None:
         _te_layers(mix)
     mix.set(
         disable_bias_linear=False,
+        moe_router_topk=max(2, mix["moe_router_topk"]),  # for one, Megatron takes softmax first
         softmax_type="learnable",
         glu_linear_offset=1,
         activation_func_clamp_value=mix.pick(0.5, 1.5, 7),
