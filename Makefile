@@ -78,8 +78,8 @@ lock: install
 	touch $@
 
 # A recording is kept while its recipe stays the same, and the code that turns a recipe into files.
-RECORDER := oracle/cpu.py oracle/recording.py \
-	$(addprefix oracle/megatron_lm/,case.py fixture.py rank.py shims.py weights.py tokenizer.model)
+RECORDER := $(addprefix oracle/,cpu.py engine.py recording.py recurrent.py stubs.py) \
+	$(addprefix oracle/megatron_lm/,case.py fixture.py rank.py shims.py t5.py weights.py tokenizer.model)
 build/oracle/.recorder: .venv-oracle/.installed $(RECORDER)
 	rm -rf build/oracle
 	mkdir -p build/oracle

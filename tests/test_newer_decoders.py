@@ -10,7 +10,8 @@ import transformers
 import unshard
 from tests.support import sources
 from tests.support.cases import case, load_model
-from unshard.families.choice import families
+from tests.support.recipes import LLAMA, RECIPES, as_a_dumped_config
+from unshard.families.choice import choose, families
 from unshard.sources.megatron.stores import Distributed
 
 GEMMA_4 = "gpt-gemma4-bridge"
@@ -70,6 +71,13 @@ def test_gemma_4_with_other_settings(changes, tmp_path):
         ),
         ("gpt-gptoss-bridge", {"softmax_type": "off-by-one"}, "softmax_type"),
         ("gpt-gptoss-bridge", {"glu_linear_offset": 0.5}, "`expert up offset` is 0.5"),
+        (
+            "gpt-gptoss-bridge",
+            {"bias_activation_fusion": True, "moe_grouped_gemm": False},
+            "clamp before they add their bias",
+        ),
+        ("gpt-qwen35-bridge", {"rotary_interleaved": True}, "hybrid model that is no rotation"),
+        ("gpt-qwen35-bridge", {"position_embedding_type": "mrope"}, "`rope` is none"),
         ("gpt-qwen3moe-bridge", {"moe_mlp_glu_interleave_size": 8}, "0.21 and later"),
     ],
     ids=str,
@@ -87,6 +95,24 @@ def test_a_family_knows_whether_its_class_replaces_the_tokenizer(family, convert
     loaded = transformers.AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
     steps = (json.loads(loaded.to_str())["pre_tokenizer"] or {}).get("pretokenizers")
     assert (steps[0]["pattern"]["Regex"] if steps else "") == family.forced_words
+
+
+def test_nemotron_h_cannot_start_with_an_mlp():
+    values = LLAMA | RECIPES["NemotronHForCausalLM"] | {"hybrid_layer_pattern": "-M*"}
+    with pytest.raises(unshard.Refusal, match="cannot generate with a cache"):
+        choose(as_a_dumped_config(values)[1])
+
+
+def test_a_hybrid_never_had_llama_3s_rope(tmp_path):
+    source = sources.with_model_settings("gpt-qwen35-bridge", tmp_path, {"rope_scaling": True})
+    assert unshard.inspect(source).config["rope_scaling"] is None
+
+
+def test_minimaxs_norms_over_all_heads_never_add_one(tmp_path):
+    changes = {"layernorm_zero_centered_gamma": True}
+    source = sources.with_model_settings("gpt-minimaxm2-bridge", tmp_path, changes)
+    block = sources.planned(source).checkpoint.model.stacks["decoder"].blocks[0]
+    assert block.norm_before.adds_one and not block.op.query_norm.adds_one
 
 
 def test_a_class_that_never_ties_gets_a_copy_of_the_embedding(tmp_path, monkeypatch):

@@ -1,11 +1,11 @@
 """Megatron's GPT as blocks. Each framework reads its `Basics`, and the rest is read here."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 from unshard.discovery import import_all
 from unshard.sources.findings import Findings
+from unshard.sources.megatron import hybrid
 from unshard.sources.model import Activation, Block, Embedding, Head, Model, Norm, NormKind, Stack
 from unshard.sources.ops import mup
 from unshard.sources.ops.base import Basics, MegatronOp
@@ -108,15 +108,15 @@ def _read_blocks(settings: Settings, basics: Basics) -> tuple[Block, ...]:
         usual = min(among, key=lambda op: bool(op.replaces))
         return next(special, usual).read(settings, basics, layer)
 
-    if not (pattern := _hybrid_pattern(settings, layers, {op.letter for op in ops})):
+    if not (pattern := hybrid.read_pattern(settings, layers, {op.letter for op in ops})):
         places = [[op for op in ops if (op.replaces or op.letter) == letter] for letter in "*-"]
         return tuple(
             Block(layer=layer, op=read(among, layer), norm_before=basics.norm)
             for layer in range(layers)
             for among in places
         )
-    # Where attention of either kind and MLPs take turns, each pair is a layer as in any GPT.
-    per_layer = 2 if re.fullmatch(r"([*G][-E])+", pattern) else 1
+    basics = hybrid.with_the_rope_that_ran(settings, basics)
+    per_layer = hybrid.blocks_per_layer(pattern)
     return tuple(
         Block(
             layer=index // per_layer,
@@ -126,18 +126,3 @@ def _read_blocks(settings: Settings, basics: Basics) -> tuple[Block, ...]:
         )
         for index, letter in enumerate(pattern)
     )
-
-
-def _hybrid_pattern(settings: Settings, layers: int, letters: set[str]) -> str:
-    """A letter for each layer. `|` parts pipeline stages, and prediction layers follow a `/`."""
-    key = settings.first_held("hybrid_layer_pattern", "hybrid_override_pattern")
-    if not (stated := settings.peek(key)):
-        settings.require_off("is_hybrid_model", why=f"Its layers are unknown without {key}.")
-        return ""
-    pattern = str(stated).partition("/")[0].replace("|", "")
-    if len(pattern) == layers and set(pattern) <= letters:
-        return pattern
-    settings.require_off(
-        key, why=f"It needs one of {' '.join(sorted(letters))} for each of {layers} layers."
-    )
-    return ""

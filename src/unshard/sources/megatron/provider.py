@@ -23,8 +23,9 @@ _KNOWN_CLASS = re.compile(
     r"((Bridge)?GPT(MLA)?|Llama(2|3|31|32)?|CodeLlama|Mistral(NeMo(2407)?|Small3)?|Mixtral"
     r"|Nemotron[34]?|Llama31Nemotron(70B|Nano8B)"
     r"|(Code)?Gemma|Qwen(2|25|3)(MoE)?|MLA|(Bridge|Qwen35)?Hybrid|Mamba|NemotronH"
-    r"|GPTOSS|GLM(45|45Air|MoE)|Qwen3Next|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2|T5)"
-    r"(Model|(Model)?(Config|Provider))(\d\w*)?|Gemma[23]Model"
+    r"|GPTOSS|GLM(45|45Air|MoE)|Qwen3Next|DeepSeek(V2|V2Lite|V3)?|Moonlight|KimiK2"
+    r"|Phi3|Starcoder2|T5|NVIDIAMambaHybrid|Nemotron3Nano|NemotronNano(9Bv2|12Bv2)?)"
+    r"(Model|(Model)?(Config|Provider))(\d\w*|Mini)?|Gemma[23]Model"
 )
 _KNOWN_LAYERS = re.compile(
     r"(default|local|transformer_engine|modelopt_transformer)_layer_spec"
@@ -36,6 +37,7 @@ _KNOWN_STACKS = [
     for origin in ("", "get_default_", "default_", "transformer_engine_", "qwen35_")
     for kind in ("hybrid", "mamba")
 ]
+_LENGTHS = ("max_position_embeddings", "seq_length")
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "openai_gelu": "gelu_tanh",
@@ -167,10 +169,12 @@ def _read_basics(
     found["gated"] = settings.flag("gated_linear_unit")
     found["linear_bias"] = settings.flag("add_bias_linear", True)
     found["qkv_bias"] = settings.flag("add_bias_linear", True) or settings.flag("add_qkv_bias")
-    found["tied"] = settings.flag("share_embeddings_and_output_weights", True)
+    # NeMo 2's hybrids lack this key, and are never tied.
+    is_hybrid = bool(settings.peek("hybrid_override_pattern"))
+    found["tied"] = settings.flag("share_embeddings_and_output_weights", not is_hybrid)
     positions = settings.choice("position_embedding_type", "learned_absolute", kinds)
     found["learned_positions"] = has_table = positions == "learned"
-    lengths = (gpt_model.CONTEXT,) if _is_t5(classes) else _lengths(settings, has_table)
+    lengths = _LENGTHS if _is_t5(classes) else _lengths(settings, has_table)
     found["context"] = gpt_model.read_context(settings, has_table, *lengths)
     if positions in ("rope", "yarn"):
         found["rope"] = _rope(settings, classes, positions == "yarn", other_yarn)
@@ -180,10 +184,9 @@ def _read_basics(
 
 
 def _lengths(settings: Settings, has_table: bool) -> tuple[str, ...]:
-    keys = ("max_position_embeddings", "seq_length")
     if settings.peek("multi_latent_attention"):  # the first may then be YaRN's original length
-        return (max(keys, key=settings.as_stored().count),)
-    return keys[1:] if has_table else keys
+        return (max(_LENGTHS, key=settings.as_stored().count),)
+    return _LENGTHS[1:] if has_table else _LENGTHS
 
 
 def read_padding(settings: Settings) -> Padding:

@@ -66,6 +66,7 @@ class Experts(MegatronOp):
         found["router"] = _read_router(settings, count).but(has_bias=basics.cite("linear_bias"))
         found["latent_width"] = settings.count("moe_latent_size") or None
         _require_plain_row_order(settings)
+        _require_bias_before_clamp(settings, found["expert"])
         if settings.peek(shared_key := "moe_shared_expert_intermediate_size"):
             shared = Mlp.read(settings, basics, layer, shared_key)
             found.put(shared.origins["width"], shared_expert=shared)
@@ -91,6 +92,17 @@ class Experts(MegatronOp):
         if self.shared_expert:
             modules |= self.shared_expert.projections(packing, "mlp.shared_experts.", SHARED)
         return modules
+
+
+def _require_bias_before_clamp(settings: Settings, expert: Mlp) -> None:
+    """Grouped experts have added their bias by the time they call the fused activation."""
+    is_grouped = settings.peek("moe_grouped_gemm") and settings.peek("transformer_impl") != "local"
+    if expert.clamp and expert.has_bias and not is_grouped:
+        why = (
+            "Experts that are not grouped then clamp before they add their bias, as no class does."
+        )
+        key = settings.first_held("bias_activation_fusion", "bias_gelu_fusion")
+        settings.require_off(key, why=why)
 
 
 def _require_plain_row_order(settings: Settings) -> None:

@@ -18,6 +18,17 @@ def _norms_over_all_heads(settings: Settings, read_plain: ReadPlain) -> Model:
     return read_plain().with_ops(Attention, lambda op, _: op.but(norms_span_heads=spans))
 
 
+def _plain_norms_over_all_heads(settings: Settings, read_plain: ReadPlain) -> Model:
+    """They never add one to their weights, whatever the other norms do."""
+
+    def change(op: Attention, layer: int) -> Attention:
+        norm = op.query_norm and op.query_norm.but(adds_one=Cited(False, _BY_THE_SPEC))
+        return op.but(query_norm=norm, key_norm=norm)
+
+    settings.require_off("normalization", "RMSNorm")
+    return _norms_over_all_heads(settings, read_plain).with_ops(Attention, change)
+
+
 def _softmax_in_place_of_sigmoid(settings: Settings, read_plain: ReadPlain) -> Model:
     """Its router gives log-odds, whose sigmoid is the softmax."""
     settings.require_off("moe_router_score_function", "sigmoid", default="softmax")
@@ -32,6 +43,6 @@ def _norms_only_after(settings: Settings, read_plain: ReadPlain) -> Model:
 
 
 OLMOE = Variant(rf"{_GPT}|OlMoEModelProvider", "olmoe_layer_spec", _norms_over_all_heads)
-MINIMAX_M2 = Variant(_GPT, "minimax_m2_layer_spec", _norms_over_all_heads)
+MINIMAX_M2 = Variant(_GPT, "minimax_m2_layer_spec", _plain_norms_over_all_heads)
 ERNIE = Variant(_GPT, "ernie45_decoder_block_spec", _softmax_in_place_of_sigmoid)
 EXAONE4 = Variant(_GPT, "exaone4_layer_spec", _norms_only_after)
