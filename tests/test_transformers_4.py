@@ -97,6 +97,18 @@ MIXES = {
     "ministral, a window in one layer": {"window_size": [5, 0], "window_attn_skip_freq": 2},
     "smollm3, a layer without rope": {"no_rope_freq": 2},
     "smollm3, a window and biases": {"window_size": [5, 0], "bias": True},
+    "starcoder2, a window": {
+        "normalization": "layernorm",
+        "activation": "gelu",
+        "bias": True,
+        "window_size": [5, 0],
+    },
+    "glm4 moe, a shared expert that is one and a half wide": {
+        "num_moe_experts": 4,
+        "ffn": 16,
+        "moe_router_score_function": "sigmoid",
+        "moe_shared_expert_intermediate_size": 24,
+    },
     "arcee, squared relu": {"activation": "squared-relu"},
     "phi3, half rope": {"rotary_percentage": 0.5, "window_size": [5, 0]},
     "llama, biases": {"bias": True},
@@ -187,7 +199,8 @@ def test_only_the_others_say_that_they_need_version_5(name, converted):
         ({"num_moe_experts": 4, "moe_router_pre_softmax": True, "kv_channels": 6}, "head_dim"),
         ({"num_moe_experts": 4, "moe_router_pre_softmax": True, "window_size": [5, 0]}, "window"),
         (
-            {"normalization": "layernorm", "activation": "gelu", "seq_len_interpolation_factor": 2},
+            {"normalization": "layernorm", "activation": "gelu", "rotary_percentage": 0.5}
+            | {"seq_len_interpolation_factor": 2},
             "rope",
         ),
     ],

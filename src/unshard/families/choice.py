@@ -1,6 +1,7 @@
 """Chooses among the classes that compute a model, or refuses it with the nearest one's reasons."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 
 from unshard.discovery import values_of
@@ -23,12 +24,12 @@ def choose(
 ) -> Fit:
     if encoder_only and "encoder" not in model.stacks:
         raise Refusal("--encoder-only needs a T5 model, and this one is a decoder.")
-    fits, unfit = [], []
+    fits, unfit = [], defaultdict(list)
     for family in families():
         try:
             fits.append(attempt(family, model, encoder_only))
         except Unfit as reason:
-            unfit.append(f"{family.architecture} {reason}")
+            unfit[str(reason)].append(family.architecture)
 
     def preference(fit: Fit) -> tuple[object, ...]:
         family, needs_version_5 = fit.family, bool(fit.fault_in_version_4)
@@ -48,7 +49,8 @@ def choose(
             "tokenizer as Qwen's, which gives other ids. Pass --no-tokenizer."
         )
     if not fits:
-        raise Refusal(f"No Transformers class computes this model: {some(unfit, len(unfit))}.")
+        reasons = ", or ".join(f"{reason} ({some(names, 1)})" for reason, names in unfit.items())
+        raise Refusal(f"No Transformers class computes this model. Each {reasons}.")
     nearest = fits[0]
     raise Refusal(
         f"No Transformers class computes this model. {_what_it_is(model)}The nearest is "

@@ -74,7 +74,9 @@ def first_rope(model: Model) -> Rope:
 
 
 def first_mlp(model: Model) -> Mlp:
-    return next(iter(model.ops(Mlp)), None) or first(model, Experts).expert
+    """A hybrid may have none, and its config still needs the keys."""
+    mlps = [*model.ops(Mlp), *(op.expert for op in model.ops(Experts))]
+    return next(iter(mlps), Mlp(width=model.hidden, activation="relu2", gated=False))
 
 
 def rms_norm(config: Config) -> Norm:

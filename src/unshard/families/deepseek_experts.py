@@ -20,7 +20,7 @@ def config(model: Model) -> Config:
         "first_k_dense_replace": mixture.cite("layers", len(model.ops(Mlp))),
         "n_routed_experts": mixture.cite("count"),
         "moe_intermediate_size": mixture.expert.cite("width"),
-        "n_shared_experts": shared.cite("width", max(1, shared.width // mixture.expert.width)),
+        "n_shared_experts": shared.cite("width", -(-shared.width // mixture.expert.width)),
         "num_experts_per_tok": router.cite("top_k"),
         "norm_topk_prob": router.cite("renormalises"),
         "routed_scaling_factor": router.cite("factor"),

@@ -16,6 +16,7 @@ FOLDS = (
     latent_attention.epsilon_into_latents,
     latent_attention.score_scale_into_queries,
     experts.idle_parts,
+    experts.wider_shared_expert,
 )
 
 

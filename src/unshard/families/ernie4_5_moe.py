@@ -57,6 +57,6 @@ ERNIE4_5_MOE = Family(
         parts={CHOICE_BIAS: "moe_statics.e_score_correction_bias"},
         weights=_with_the_bias_as_a_row,
     ),
-    folds=(*decoder.FOLDS, experts.idle_parts),
+    folds=(*decoder.FOLDS, experts.idle_parts, experts.wider_shared_expert),
     is_last_resort=True,
 )

@@ -79,6 +79,7 @@ class Family:
     names: Names
     folds: tuple[Fold, ...]
     fold_of_the_stream: Callable[[Model, Model, Edits], Model] | None = None  # before those
+    fault: Callable[[Config], str | None] = lambda config: None  # though its logits are right
     fault_in_version_4: Callable[[Config], str | None] = lambda config: None
     other_names: str = ""  # a pattern for what runs call it, if that is not its model_type
     is_last_resort: bool = False  # for math that a better-known class computes too

@@ -40,6 +40,7 @@ def attempt(family: Family, model: Model, encoder_only: bool) -> Fit:
     folded, folds = _fold(family, model, computed, edits)
     found = differences.between(folded, computed)
     objections = [_describe(difference, blocks) for difference, blocks in found.items()]
+    objections += filter(None, [family.fault(plain)])
     distance = sum(10 if difference.field in ("op", "the layers") else 1 for difference in found)
     fault = family.fault_in_version_4(plain)
     return Fit(

@@ -33,5 +33,10 @@ GLM4_MOE = Family(
     config=config,
     computes=computes,
     names=decoder.NAMES,
-    folds=(*decoder.FOLDS, experts.idle_parts, experts.choice_bias_above_zero),
+    folds=(
+        *decoder.FOLDS,
+        experts.idle_parts,
+        experts.wider_shared_expert,
+        experts.choice_bias_above_zero,
+    ),
 )

@@ -51,6 +51,6 @@ HY_V3 = Family(
     config=config,
     computes=computes,
     names=decoder.NAMES.but(Experts.kind, parts=_PARTS),
-    folds=(*decoder.FOLDS, experts.idle_parts),
+    folds=(*decoder.FOLDS, experts.idle_parts, experts.wider_shared_expert),
     fault_in_version_4=absent_from_version_4,
 )

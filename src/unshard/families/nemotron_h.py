@@ -89,6 +89,11 @@ def computes(config: Config) -> Model:
     return replace(plain, stacks={"decoder": Stack(blocks=blocks, final_norm=norm)})
 
 
+def fault(config: Config) -> str | None:
+    starts_with_mlp = config["hybrid_override_pattern"][0] in "-E"
+    return "it cannot generate with a cache if layer 0 is an MLP" if starts_with_mlp else None
+
+
 NEMOTRON_H = Family(
     architecture="NemotronHForCausalLM",
     model_type="nemotron_h",
@@ -101,5 +106,6 @@ NEMOTRON_H = Family(
         final_norm="backbone.norm_f",
     ),
     folds=(attention.score_scale_into_queries, experts.idle_parts),
+    fault=fault,
     fault_in_version_4=absent_from_version_4,
 )

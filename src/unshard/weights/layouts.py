@@ -36,9 +36,7 @@ def rope_halves(tensor: Tensor, head_dim: int, channels: int) -> Tensor:
     return concatenate(pieces, 0)
 
 
-def padded_heads(
-    tensor: Tensor, axis: int, before: tuple[int, int], after: tuple[int, int]
-) -> Tensor:
+def padded(tensor: Tensor, axis: int, before: tuple[int, int], after: tuple[int, int]) -> Tensor:
     """From one number of (heads, channels) along `axis` to a larger one."""
 
     def zeros(length: int) -> list[Tensor]:

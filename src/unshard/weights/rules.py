@@ -208,17 +208,17 @@ class RopeHalves(Change):
 
 
 @dataclass(frozen=True, slots=True)
-class PaddedHeads(Change):
+class Padded(Change):
     axis: int
-    before: tuple[int, int]  # heads, and channels in each
+    before: tuple[int, int]  # runs such as heads, and channels in each
     after: tuple[int, int]
 
     def apply(self, band: Band) -> Band:
-        padded = layouts.padded_heads(band.tensor, self.axis, self.before, self.after)
+        padded = layouts.padded(band.tensor, self.axis, self.before, self.after)
         return band._replace(tensor=padded)
 
     def __str__(self) -> str:
-        return "padded with zeros to {} heads of {}".format(*self.after)
+        return "padded with zeros to {} times {}".format(*self.after)
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,7 @@ from unshard.sources.ops.attention import (
     Attention,
 )
 from unshard.sources.roles import OUTPUT, Role
-from unshard.weights.rules import CopiedFor, Expression, PaddedHeads, RopeHalves, Scaled, Take
+from unshard.weights.rules import CopiedFor, Expression, Padded, RopeHalves, Scaled, Take
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -106,9 +106,9 @@ def zero_heads(block: Block, wanted: Block) -> Folded | None:
 
     def edit(role: Role, weight: Expression) -> Expression:
         if weight.roles and role.part in (QUERY, KEY, VALUE):
-            return PaddedHeads(weight, 0, mine, theirs)
+            return Padded(weight, 0, mine, theirs)
         is_output = role.part == OUTPUT and not role.is_bias
-        return PaddedHeads(weight, 1, mine, theirs) if is_output else weight
+        return Padded(weight, 1, mine, theirs) if is_output else weight
 
     wider = replace(op, heads=other.heads, groups=other.heads, head_dim=other.head_dim)
     return Folded(replace(block, op=wider), edit)

@@ -17,7 +17,7 @@ from unshard.sources.ops.experts import (
     Experts,
 )
 from unshard.sources.roles import OUTPUT, Part, Role
-from unshard.weights.rules import Expression, RaisedToZero, Scaled
+from unshard.weights.rules import Expression, Padded, RaisedToZero, Scaled
 
 # For a family that names these modules otherwise.
 ROUTED_EXPERT, SHARED_EXPERT = Part("routed_expert"), Part("shared_expert")
@@ -65,6 +65,24 @@ def idle_parts(block: Block, wanted: Block) -> Folded | None:
     if other.router.has_choice_bias:
         op = replace(op, router=replace(op.router, has_choice_bias=True))
     return Folded(replace(block, op=op))
+
+
+def wider_shared_expert(block: Block, wanted: Block) -> Folded | None:
+    """For a class that counts its width in experts. The new units are zeros."""
+    if not (isinstance(op := block.op, Experts) and isinstance(other := wanted.op, Experts)):
+        return None
+    shared, wider = op.shared_expert, other.shared_expert
+    if not (shared and wider and shared.width < wider.width):
+        return None
+
+    def edit(role: Role, weight: Expression) -> Expression:
+        is_output = role.part == OUTPUT
+        if role.owner.expert != SHARED or (is_output and role.is_bias):
+            return weight
+        return Padded(weight, int(is_output), (1, shared.width), (1, wider.width))
+
+    padded = replace(op, shared_expert=replace(shared, width=wider.width))
+    return Folded(replace(block, op=padded), edit)
 
 
 def shared_gate_held_open(block: Block, wanted: Block) -> Folded | None:
