@@ -78,15 +78,26 @@ def test_editing_the_folder_leaves_the_version_as_it_was(register, tmp_path):
         assert (stored / name).read_bytes() == before
 
 
-def test_a_sequence_to_sequence_model_writes_what_transformers_writes(register):
-    result = register("umt5", case("t5x-umt5").source, **case("t5x-umt5").options)
+@pytest.mark.parametrize(("name", "length"), [("t5x-umt5", 256), ("nemo-t5-mcore", 47)])
+def test_a_sequence_to_sequence_model_writes_what_transformers_writes(name, length, register):
+    result = register(name, case(name).source, **case(name).options)
     out = result.out
     texts = ["the quick fox", "hello"]
     answers = mlflow.pyfunc.load_model(result.version.uri).predict(texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     for text, answer in zip(texts, answers, strict=True):
-        ids = load_model(out).generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=256)
+        ids = load_model(out).generate(
+            **tokenizer(text, return_tensors="pt"), max_new_tokens=length
+        )
         assert answer == tokenizer.decode(ids[0], skip_special_tokens=True)
+
+
+def test_a_hybrid_predicts_and_loads_as_a_pipeline(register):
+    uri = register("hybrid", case("gpt-nemotronh-latent-bridge").source).version.uri
+    (answer,) = mlflow.pyfunc.load_model(uri).predict(["Hello"], {"max_new_tokens": 4})
+    assert answer and type(mlflow.transformers.load_model(uri).model).__name__.startswith(
+        "NemotronH"
+    )
 
 
 def test_an_encoder_gives_a_vector_for_each_text(register, tmp_path):
