@@ -23,10 +23,19 @@ with prefect_api():
 """
 
 
-def bench(case: Case, folder: Path, repeats: int) -> dict:
+def generated(case: Case, folder: Path) -> Path:
+    """The case's checkpoint. One that an earlier run finished in `folder` is used again."""
     source = folder / ("source" if case.model == "t5x" or not case.archive else "source.nemo")
+    if not (done := folder / "generated").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        measure([PYTHON, "-m", "benchmarks.generate", case.key, source], folder)
+        done.touch()
+    return source
+
+
+def bench(case: Case, source: Path, folder: Path, repeats: int) -> dict:
     out, baseline = folder / "out", folder / "baseline" if case.lean else source
-    measure([PYTHON, "-m", "benchmarks.generate", case.key, source], folder)
     size = sum(file.stat().st_size for file in files_of(source))
     costs: dict[str, list[Cost]] = {}
 
@@ -34,16 +43,17 @@ def bench(case: Case, folder: Path, repeats: int) -> dict:
         """`result` is cleared first. Where unshard made it, it is compared with the baseline."""
         if result:
             shutil.rmtree(result, ignore_errors=True)
-        set_cache(source, warm=case.lean and not cold)
+        set_cache(source, warm=case.fits_in_memory and not cold)
         costs.setdefault(name, []).append(measure(command, folder))
-        if result and len(costs[name]) == 1 and not name.startswith(("floor", "lean")):
+        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
+        if result and is_new and case.has_baseline:
             made = next(result.glob("**/config.json")).parent
             measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
 
     dtype = ["--dtype", case.dtype] if case.dtype else []
     floor = [PYTHON, "-m", "benchmarks.floor", source, out]
     convert = ["unshard", "convert", source, out, *dtype]
-    for _ in range(repeats if case.lean else 1):
+    for _ in range(repeats if case.fits_in_memory else 1):
         if case.lean:
             take("lean", [PYTHON, "-m", "benchmarks.lean", case.key, source, baseline], baseline)
         take("floor", floor, out)
@@ -56,7 +66,7 @@ def bench(case: Case, folder: Path, repeats: int) -> dict:
     if case.every_interface:
         take("floor, cold", floor, out, cold=True)
         take("no parity, cold", [*convert, "--no-parity"], out, cold=True)
-        take("python", [PYTHON, "-c", "import unshard; unshard.convert('source.nemo', 'out')"], out)
+        take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], out)
         take("verify", ["unshard", "verify", source, out])
         measure([PYTHON, "-c", BARE_START], folder)  # creates both databases
         take("bare start", [PYTHON, "-c", BARE_START])
@@ -76,21 +86,23 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="such as 3GB, or t5x")
     parser.add_argument("--repeats", type=int, default=3, help="the best time of these counts")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure")
+    parser.add_argument("--sources", type=Path, help="a folder that keeps the checkpoints")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
     os.environ["PATH"] = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
 
     results = []
     for case in CASES:
         if not arguments.words or any(word in case.key for word in arguments.words):
             with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-                if not case.lean and shutil.disk_usage(folder).free < 65e9:
+                if not case.fits_in_memory and shutil.disk_usage(folder).free < 65e9:
                     print(f"{case.key}: skipped, since it needs 65 GB of disk", file=sys.stderr)
                     continue
                 os.environ["PREFECT_HOME"] = f"{folder}/prefect"
-                results.append(bench(case, Path(folder), arguments.repeats))
+                source = generated(case, Path(arguments.sources or folder, case.key).resolve())
+                results.append(bench(case, source, Path(folder), arguments.repeats))
             costs = results[-1]["costs"].items()
             print(
                 case.key,

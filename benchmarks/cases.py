@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from benchmarks import widths
+
 MISTRAL_7B = {"hidden": 4096, "ffn": 14336, "heads": 32, "groups": 8, "window_size": [4095, 0]}
 QWEN_SMALL = {"hidden": 1024, "ffn": 3072, "heads": 16, "groups": 8, "window_size": [4095, 0]}
 MANY_EXPERTS = {"hidden": 2048, "ffn": 768, "heads": 16, "groups": 4, "num_moe_experts": 128}
@@ -14,7 +16,7 @@ T5_SMALL = {"hidden": 512, "ffn": 1024, "heads": 6, "head_dim": 64}
 class Case:
     name: str
     size: str
-    model: str  # gpt, nemo-t5 or t5x
+    model: str  # gpt, nemo-t5, t5x or bridge
     sizes: dict[str, object]
     layout: str = "ckpt"
     ranks: int = 1
@@ -23,11 +25,21 @@ class Case:
     dtype: str | None = None
     parity: bool = False  # besides `inspect` and `convert --no-parity`
     every_interface: bool = False
-    lean: bool = True  # whether the whole model fits in memory twice
+    fits_in_memory: bool = True  # twice, as the lean script needs
+    tokenizer: tuple[int, int] = (0, 0)  # for bridge, its tokens and merges
 
     @property
     def key(self) -> str:
         return f"{self.size}/{self.name}"
+
+    @property
+    def has_baseline(self) -> bool:
+        """The lean script does not know Bridge's families. Only the gate checks those."""
+        return self.model != "bridge"
+
+    @property
+    def lean(self) -> bool:
+        return self.has_baseline and self.fits_in_memory
 
 
 def _each_container(
@@ -65,6 +77,15 @@ CASES = [
         T5_LARGE | {"layers": 10},
         rows=256384,
     ),
+    *(
+        Case(name, "widths", "bridge", model, archive=None, parity=True, tokenizer=tokenizer)
+        for name, model, tokenizer in [
+            ("gpt-oss-20b", widths.GPT_OSS_20B, (200_019, 446_189)),
+            ("deepseek-v3", widths.DEEPSEEK_V3, (128_815, 127_741)),
+            ("qwen3-next-80b", widths.QWEN3_NEXT_80B, (151_669, 151_387)),
+            ("nemotron-h-8b", widths.NEMOTRON_H_8B, (131_072, 269_443)),
+        ]
+    ),
     Case("2-layers", "limits", "gpt", MISTRAL_7B | {"layers": 2}, parity=True),
     Case("8-layers", "limits", "gpt", MISTRAL_7B | {"layers": 8}, parity=True),
     Case(
@@ -96,7 +117,7 @@ CASES = [
         "torch_dist",
         2,
         None,
-        lean=False,
+        fits_in_memory=False,
     ),
 ]
 BY_KEY = {case.key: case for case in CASES}

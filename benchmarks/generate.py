@@ -7,10 +7,14 @@ from pathlib import Path
 from isal import igzip
 
 from benchmarks.cases import BY_KEY, Case
-from tests.support import megatron_writer, random_models, t5x_writer
+from tests.support import megatron_writer, random_bridge, random_models, t5x_writer
 
 
 def generate(case: Case, path: Path) -> None:
+    if case.model == "bridge":
+        tokenizer = random_bridge.byte_level_tokenizer(*case.tokenizer)
+        megatron_writer.write_bridge(path, case.sizes, random_bridge.state(case.sizes), tokenizer)
+        return
     if case.model == "t5x":
         t5x_writer.write_step(
             path, random_models.umt5_arrays(**case.sizes, rows=case.rows), case.layout

@@ -19,6 +19,7 @@ _BY_ROWS = re.compile(
     r"|query|dense_h_to_4h(_2)?)\.(weight|bias)$"
 )
 _BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|dense|dense_4h_to_h)\.weight$")
+_EVERY_NUMBER = r"(?<=\.)(\d+)\."
 
 
 def boxes(key, tensor, ranks, gated=True):
@@ -72,7 +73,7 @@ def _start_distributed(folder, backend, common):
     torch.save(common or {}, folder / "common.pt")
 
 
-def write_torch_dist(folder, state, ranks=1, gated=True, common=None, stack=r"(?<=\.)(\d+)\."):
+def write_torch_dist(folder, state, ranks=1, gated=True, common=None, stack=_EVERY_NUMBER):
     _start_distributed(folder, "torch_dist", common)
     chunks, dtypes, places = defaultdict(list), {}, {}
     with (folder / "__0_0.distcp").open("wb") as file:
@@ -99,7 +100,7 @@ def write_torch_dist(folder, state, ranks=1, gated=True, common=None, stack=r"(?
 def write_zarr(folder, state, ranks=1, gated=True):
     _start_distributed(folder, "zarr", {})
     chunks, dtypes = defaultdict(list), {}
-    for key, origin, piece in _stacked_chunks(state, ranks, gated, r"(?<=\.)(\d+)\."):
+    for key, origin, piece in _stacked_chunks(state, ranks, gated, _EVERY_NUMBER):
         (folder / key).mkdir(exist_ok=True)
         name = ".".join(str(at // n) for at, n in zip(origin, piece.shape, strict=True))
         piece.view(torch.uint8).numpy().tofile(folder / key / name)
@@ -130,6 +131,23 @@ def write_nemo(folder, config, state, layout="ckpt", ranks=1, tokenizer=None):
         write = {"torch_dist": write_torch_dist, "zarr": write_zarr}[layout]
         write(folder / "model_weights", state, ranks, gated)
     return folder
+
+
+def write_bridge(run, model, state, tokenizer):
+    """A Megatron-Bridge run. Its experts are always stacked, and its layers if all are alike."""
+    step = run / "iter_0000000"
+    differ = model.keys() & {"moe_layer_freq", "linear_attention_freq", "hybrid_layer_pattern"}
+    stack = r"(?<=experts\.)(\d+)\." if differ else _EVERY_NUMBER
+    write_torch_dist(step, state, gated=model["gated_linear_unit"], stack=stack)
+    named = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": "source"}
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"model": model, "tokenizer": named}))
+    (step / "tokenizer").mkdir()
+    tokenizer.save(str(step / "tokenizer" / "tokenizer.json"))
+    (end,) = tokenizer.get_added_tokens_decoder().values()
+    config = {"tokenizer_class": "TokenizersBackend", "eos_token": end.content}
+    (step / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(config))
+    (run / "latest_checkpointed_iteration.txt").write_text("0")
+    return run
 
 
 def pack(folder, archive, opener=open):
