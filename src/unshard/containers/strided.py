@@ -1,5 +1,6 @@
 """Copies of strided views, in bounded memory and without reading far more than is wanted."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from unshard.containers.storage import PackedStorage, Storage
 WORTH_ONE_READ = 32 << 10
 LARGEST_SPAN = 4 << 20
 LARGEST_MAP = 16 << 20
-TRANSPOSE_BAND = 16  # source rows whose cache lines stay hot; five times faster than one copy
+NEAREST_CACHE = 32 << 10
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -25,13 +26,22 @@ def view(
     return np.ndarray(shape, dtype, data, offset * size, [stride * size for stride in strides])
 
 
+def lies_by_column(strides: Sequence[int]) -> bool:
+    return len(strides) > 1 and strides[1] > strides[0]
+
+
 def copy(source: Array, target: Array) -> None:
-    if source.ndim == 2 and source.strides[1] > source.strides[0] and source.size > 1 << 14:
-        for start in range(0, source.shape[1], TRANSPOSE_BAND):
-            band = slice(start, start + TRANSPOSE_BAND)
-            target[:, band] = source[:, band]
-    else:
+    """A transposed matrix goes in bands of as many stored rows as keep their cache lines hot."""
+    if source.size <= 1 << 14 or not lies_by_column(source.strides):
         target[...] = source
+        return
+    # Rows that are a large power of two apart compete for the same few lines.
+    width = NEAREST_CACHE // max(128, math.gcd(source.strides[1], 2048))
+    for start in range(0, source.shape[1], width):
+        # numpy would make a short last axis its inner loop.
+        for last in np.ndindex(source.shape[2:]):
+            band = (slice(None), slice(start, start + width), *last)
+            target[band] = source[band]
 
 
 def fill(target: Array, storage: Storage, offset: int, strides: Sequence[int]) -> None:

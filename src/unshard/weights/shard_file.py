@@ -1,5 +1,6 @@
 """One safetensors file, filled in any order by several threads."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -33,10 +34,11 @@ class ShardFile:
         self._descriptor: int | None = None
 
     def write(self, output: Output, row: int, column: int, values: Array) -> None:
-        """Writes a box of the output, whose first element is at (row, column)."""
+        """Writes a box of the output that starts at (row, column), and spans any later axes."""
         descriptor = self._open()
         pitch = output.nbytes // output.tensor.shape[0]
-        start = self._offsets[output.rule.target] + row * pitch + column * values.itemsize
+        cell = math.prod(values.shape[2:]) * values.itemsize
+        start = self._offsets[output.rule.target] + row * pitch + column * cell
         data = values.reshape(-1).view(np.uint8).data
         width = len(data) // len(values)
         if width == pitch:

@@ -1,8 +1,10 @@
 """Carries out the plan: each source byte is read once, and each output byte written once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -71,10 +73,10 @@ def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iter
             chunks = output.tensor.chunks
             storages = [chunk.storage for chunk in chunks]
             small = [s for s in storages if isinstance(s, PackedStorage) and s.fits_in_memory]
-            if len(small) == len(chunks):
+            if len(small) == len(chunks) and not _interleaves(output.tensor):
                 for storage, chunk in zip(small, chunks, strict=True):
                     packed[storage].append((file, output, chunk))
-            elif _lies_by_column(chunks[0]):
+            elif strided.lies_by_column(chunks[0].strides):
                 yield from _band_jobs(file, output, budget)
             else:
                 for rows, block in output.tensor.blocks(_block_elements(output)):
@@ -83,8 +85,9 @@ def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iter
         yield partial(_hand_out, storage, placements, budget, read_again)
 
 
-def _lies_by_column(chunk: Chunk) -> bool:
-    return len(chunk.shape) == 2 and chunk.strides[1] > chunk.strides[0]
+def _interleaves(tensor: Tensor) -> bool:
+    """Whether its chunks mingle too finely to be written one by one."""
+    return any(c.shape[2:] != tensor.shape[2:] or c.shape[1:] == (1,) for c in tensor.chunks)
 
 
 def _block_elements(output: Output) -> int:
@@ -103,14 +106,18 @@ def _band_jobs(file: ShardFile, output: Output, budget: MemoryBudget) -> Iterato
         with budget.holding(band.nbytes):
             _write_view(file, output, row, column, band.transpose().read().T)
 
-    elements = TRANSPOSE_BYTES // dtypes.itemsize(output.tensor.dtype)
-    rows, columns = output.tensor.shape
-    height = min(rows, max(1 << 14, elements // columns))
-    width = max(1, elements // height)
-    for column in range(0, columns, width):
-        strip = output.tensor.slice(1, column, min(column + width, columns))
-        for row in range(0, rows, height):
-            yield partial(transpose, row, column, strip.slice(0, row, min(row + height, rows)))
+    tensor = output.tensor
+    cells = TRANSPOSE_BYTES // (math.prod(tensor.shape[2:]) * dtypes.itemsize(tensor.dtype))
+    # A stack's matrices are stored apart, so no band gains by spanning two of them.
+    rows, columns = output.shape[-2], tensor.shape[1]
+    height = min(rows, max(1 << 14, cells // columns))
+    width = max(1, cells // height)
+    for top, column in product(range(0, tensor.shape[0], rows), range(0, columns, width)):
+        strip = tensor.slice(1, column, min(column + width, columns))
+        for row in range(top, top + rows, height):
+            yield partial(
+                transpose, row, column, strip.slice(0, row, min(row + height, top + rows))
+            )
 
 
 def _hand_out(
