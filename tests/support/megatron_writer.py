@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 _BY_ROWS = re.compile(
     r"(word_embeddings|output_layer|tokens_head|linear_qkv|linear_fc1|query_key_value|key_value"
-    r"|query|dense_h_to_4h(_2)?)\.(weight|bias)$"
+    r"|query|dense_h_to_4h(_2)?)\.(weight|bias)$|softmax_offset$"
 )
 _BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|dense|dense_4h_to_h)\.weight$")
 _EVERY_NUMBER = r"(?<=\.)(\d+)\."
