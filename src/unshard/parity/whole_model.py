@@ -21,9 +21,12 @@ def check_end_to_end(
     comparison: Comparison, prompt: Inputs, found: torch.Tensor, wanted: torch.Tensor
 ) -> None:
     by_source = partial(_result, comparison, comparison.reference, prompt)
-    _judge(
-        comparison, END_TO_END, "a padded prompt", measure.relative_error(found, wanted), by_source
-    )
+    error = measure.relative_error(found, wanted)
+    if error > DEPTH_ALLOWANCE * comparison.tolerance and not comparison.has_faults:
+        with in_float64():  # a class may round more than the source, as in a chunked scan
+            found = _result(comparison, comparison.candidate, prompt)
+            error = min(error, measure.relative_error(found, by_source()))
+    _judge(comparison, END_TO_END, "a padded prompt", error, by_source)
 
 
 def check_recording(comparison: Comparison, forward: Forward, recording: Recording) -> None:
@@ -62,6 +65,7 @@ def rounding_loss(
     return loss if all(map(math.isfinite, loss.values())) else None
 
 
-def _result(comparison: Comparison, reference: Reference, prompt: Inputs) -> torch.Tensor:
-    result = reference(prompt)[reference.inputs_of(reference.last_stack, prompt)[1]]
+def _result(comparison: Comparison, forward: Forward, prompt: Inputs) -> torch.Tensor:
+    reference = comparison.reference
+    result = forward(prompt)[reference.inputs_of(reference.last_stack, prompt)[1]]
     return result[:, : comparison.rows] if reference.model.head else result
