@@ -25,8 +25,10 @@ def test_mlp_units_permuted_consistently(name, converted, tmp_path):
         matrix.copy_(matrix.flip(0))
     for matrix in export.matrices("down"):
         matrix.copy_(matrix.flip(1))
-    for key in export.keys(r"c_fc\.bias"):
+    for key in export.keys(r"(c_fc|fc1)\.bias"):
         export.tensors[key] = export.tensors[key].flip(0)
+    for key in export.keys("gate_up_proj_bias"):
+        export.tensors[key] = export.tensors[key].unflatten(1, (-1, 2)).flip(1).flatten(1)
     assert passes(name, export.save())
 
 

@@ -84,7 +84,8 @@ def _weightless(written: dict[str, Any], encoder_only: bool) -> Any:
         "dtype": torch.float32,
     }
     try:
-        config = transformers.CONFIG_MAPPING[str(model_type)].from_dict(deepcopy(written))
+        kind: Any = transformers.CONFIG_MAPPING[str(model_type)]
+        config = kind.from_dict(kind._decode_special_floats(deepcopy(written)))  # as it reads files
         auto: Any = transformers.AutoModelForCausalLM
         if encoder_only:
             auto = transformers.AutoModelForTextEncoding
