@@ -88,6 +88,7 @@ def test_seqios_sentinels_match_only_as_its_pieces_do(model_type, reversed_order
         additions="seqio",
         sentinels=5,
         sentinels_reversed=reversed_order,
+        adds_eos=True,
         decoder_start="pad",
     )
     ours = exported(source, tmp_path)

@@ -14,6 +14,7 @@ from unshard.errors import Refusal, parsing
 from unshard.tokenizer import auto_tokenizer, carried
 from unshard.tokenizer.carried import CONFIG
 from unshard.tokenizer.fast import ByteVocabulary, FastVocabulary
+from unshard.tokenizer.merges import Merges
 from unshard.tokenizer.sentencepiece_export import SPACE
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
 from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
@@ -41,13 +42,7 @@ def read(folder: Place, file: str | None = None, is_packed: bool = False) -> Voc
         byte_vocabulary = ByteVocabulary()
         byte_vocabulary.carried = passed_on
         return byte_vocabulary
-    files = _files_to_load(folder, config, file or "tokenizer.json")
-    saved = None
-    if "tokenizer.json" in files:
-        with parsing(folder / (file or "tokenizer.json")):
-            saved = Tokenizer.from_buffer(files["tokenizer.json"])
-    answer = auto_tokenizer.ask(folder, files)
-    loaded = Tokenizer.from_str(answer["tokenizer"])
+    saved, loaded, answer = _load(folder, config, file or "tokenizer.json")
     ran_in_version_4 = is_packed and "backend" not in config
     if ran_in_version_4 and not saved and "T5Tokenizer" in str(config.get("tokenizer_class")):
         _split_as_t5_did(loaded, config)
@@ -74,6 +69,21 @@ def read(folder: Place, file: str | None = None, is_packed: bool = False) -> Voc
     vocabulary.carried = replace(passed_on, options=options, notes=notes)
     vocabulary.has_own_rule = True
     return vocabulary
+
+
+def _load(
+    folder: Place, config: dict[str, Any], file: str
+) -> tuple[Tokenizer | None, Tokenizer, auto_tokenizer.Answer]:
+    """The tokenizer as `file` has it, if that exists, and as AutoTokenizer builds it."""
+    files = _files_to_load(folder, config, file)
+    if "tokenizer.json" not in files:
+        answer = auto_tokenizer.ask(folder, files)
+        return None, Tokenizer.from_str(answer["tokenizer"]), answer
+    with parsing(folder / file):
+        merges = Merges(files.pop("tokenizer.json"))
+        saved = merges.put_back(Tokenizer.from_buffer(merges.short_file))
+    answer = auto_tokenizer.ask(folder, files | {"tokenizer.json": merges.short_file})
+    return saved, merges.put_back(Tokenizer.from_str(answer["tokenizer"])), answer
 
 
 def _files_to_load(folder: Place, config: dict[str, Any], file: str) -> dict[str, bytes]:
