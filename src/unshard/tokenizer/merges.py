@@ -28,6 +28,6 @@ class Merges:
         for known, whole in self._built:
             if known == model:
                 return whole
-        options = {k: v for k, v in model.items() if v is not None and k != "type"}
-        self._built.append((model, whole := models.BPE(**options | {"merges": self._pairs})))
+        options = {k: v for k, v in model.items() if v is not None and k not in ("type", "merges")}
+        self._built.append((model, whole := models.BPE(merges=self._pairs, **options)))
         return whole

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -80,9 +81,13 @@ def _load(
         answer = auto_tokenizer.ask(folder, files)
         return None, Tokenizer.from_str(answer["tokenizer"]), answer
     with parsing(folder / file):
-        merges = Merges(files.pop("tokenizer.json"))
-        saved = merges.put_back(Tokenizer.from_buffer(merges.short_file))
-    answer = auto_tokenizer.ask(folder, files | {"tokenizer.json": merges.short_file})
+        merges = Merges(files["tokenizer.json"])
+    files["tokenizer.json"] = merges.short_file
+    with ThreadPoolExecutor(1) as beside:
+        asked = beside.submit(auto_tokenizer.ask, folder, files)
+        with parsing(folder / file):
+            saved = merges.put_back(Tokenizer.from_buffer(merges.short_file))
+    answer = asked.result()
     return saved, merges.put_back(Tokenizer.from_str(answer["tokenizer"])), answer
 
 
