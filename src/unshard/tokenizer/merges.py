@@ -12,7 +12,7 @@ class Merges:
         """`file` is a tokenizer.json, of any kind of model."""
         document = json.loads(file)
         merges = document["model"].get("merges") or []
-        self._pairs = [tuple(m.split(" ") if isinstance(m, str) else m) for m in merges]
+        self._pairs: list[Any] = [tuple(m.split(" ") if isinstance(m, str) else m) for m in merges]
         self._built: list[tuple[dict[str, Any], models.BPE]] = []
         del merges[1:]  # the first one stays, to show whether a class has kept them
         self.short_file = json.dumps(document).encode() if merges else file
