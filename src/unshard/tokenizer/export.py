@@ -11,6 +11,7 @@ from unshard.errors import Refusal
 from unshard.sources.checkpoint import TokenizerSource
 from unshard.tokenizer import additions
 from unshard.tokenizer.carried import CONFIG, TEMPLATE
+from unshard.tokenizer.sentencepiece_export import SPACE
 from unshard.tokenizer.vocabulary import AWKWARD_TEXTS, INPUT_NAMES, Vocabulary
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "added_tokens.json")  # for llama.cpp
@@ -104,6 +105,7 @@ class SourceTokenizer:
             **dict.fromkeys(("bos_token", "pad_token", "unk_token")),  # or a class may add its own
             **{f"{role}_token": token for role, token in sorted(vocabulary.roles.items())},
             **vocabulary.carried.options,
+            **self._unlike_llamas(tokenizer),
         }
         if getattr(tokenizer.pre_tokenizer, "add_prefix_space", False):
             config["add_prefix_space"] = True  # or version 4 would switch it off
@@ -117,6 +119,14 @@ class SourceTokenizer:
         texts[CONFIG] = json.dumps(config, indent=2) + "\n"
         files = {name: text.encode(errors="replace") for name, text in texts.items()}
         return files | self._sentencepiece_files(tokenizer)
+
+    def _unlike_llamas(self, tokenizer: Tokenizer) -> dict[str, bool]:
+        """Unless told not to, llama.cpp puts bos and a space before a sentencepiece text."""
+        if not self.vocabulary.sentencepiece or self._appends_eos:
+            return {}
+        pieces = "".join(tokenizer.encode("a", add_special_tokens=False).tokens)
+        does = {"add_bos_token": self.surrounding()[0], "add_prefix_space": SPACE in pieces}
+        return {key: False for key, is_done in does.items() if not is_done}
 
     def _sentencepiece_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
         """The source's own file, and the tokens that come after it."""
