@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from unshard.discovery import values_of
+from unshard.engines.notes import engine_notes
 from unshard.errors import Refusal, some
 from unshard.families.family import Family, Unfit
 from unshard.families.fit import Fit, attempt
@@ -35,8 +36,9 @@ def choose(
         family, needs_version_5 = fit.family, bool(fit.fault_in_version_4)
         name = family.other_names or family.model_type.replace("_", "")
         is_named = bool(re.search(name, re.sub(r"[-_.]", "", named_class.lower())))
-        order = not is_named, needs_version_5, family.is_last_resort, fit.folds, fit.architecture
-        return fit.distance, *order
+        unserved = [] if fit.objections else engine_notes(fit.architecture, fit.config, model)
+        order = not is_named, needs_version_5, len(unserved), family.is_last_resort, fit.folds
+        return fit.distance, *order, fit.architecture
 
     fits.sort(key=preference)
     exact = [fit for fit in fits if not fit.objections]

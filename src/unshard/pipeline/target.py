@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unshard.containers.inputs import Inputs
+from unshard.engines.notes import engine_notes
 from unshard.errors import Causes, Refusal
 from unshard.families.choice import choose
 from unshard.families.tensors import rules_for
@@ -116,6 +117,7 @@ def synthesize(
 
     if exported:
         notes += exported.vocabulary.carried.notes
+    notes += engine_notes(fit.architecture, config, fit.source)
     generation = tokens.generation_config(checkpoint.tokenizer, tokenizer, ids)
     return Target(
         kind=fit.source.kind,

@@ -1,0 +1,1 @@
+"""What the serving engines make of a folder's config."""
