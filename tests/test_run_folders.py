@@ -172,9 +172,8 @@ def test_the_final_archive_is_what_gets_converted(tmp_path):
 def test_a_final_archive_that_is_passed_over_gets_a_note(tmp_path):
     write(tmp_path, ["gpt.nemo"])
     shutil.copy(EXAMPLE.source, tmp_path / "gpt--step=900.nemo")
-    assert unshard.inspect(tmp_path).notes == [
-        "gpt.nemo was passed over, since a numbered save is newer."
-    ]
+    note = "gpt.nemo was passed over, since a numbered save is newer."
+    assert unshard.inspect(tmp_path).notes == [note, *unshard.inspect(EXAMPLE.source).notes]
 
 
 def test_an_orbax_step_that_was_never_committed_is_refused(tmp_path):

@@ -87,6 +87,9 @@ LLAMA_CPP = Engine(
         # Shapes
         rejects("head_dim", _is_not_hidden_by_heads, "Exaone4 Granite Phi3 Qwen2 Qwen2Moe"),
         rejects("n_inner", lambda width, config: width != 4 * config["n_embd"]),
+        rejects(
+            "num_decoder_layers", lambda depth, config: depth > config["num_layers"], "T5 UMT5"
+        ),
         rejects("q_lora_rank", _is_not_deepseeks),
         rejects("moe_num_shared_experts", _is_not_ernies),
         rejects(
