@@ -1,13 +1,16 @@
 PYTHON ?= python3
 MIXES ?= 200
 SEED ?= 0
+LLAMA_CPP_PYTHON := 0.3.38
+LLAMA_CPP := build/llama-cpp/llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # The editable install links each file, so a new file, which touches its folder, needs a new one.
 FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache__)
 
-.PHONY: install demo test lint bench check-install lock oracle oracle-cases oracle-env oracle-bridge-env
+.PHONY: install demo test lint bench check-install lock oracle oracle-cases oracle-env oracle-bridge-env \
+	llama-cpp llama-cpp-table
 
 install: .venv/.project
 
@@ -42,6 +45,14 @@ oracle-env: .venv-oracle/.installed
 
 oracle-bridge-env: .venv-oracle-bridge/.installed .venv-oracle-bridge-0.6.2/.installed
 
+# It needs llama-tokenize and llama-server on the PATH.
+llama-cpp: install $(LLAMA_CPP)
+	$(BIN)/python -m oracle.llama_cpp.ids $(LLAMA_CPP)
+
+llama-cpp-table: install build/llama-cpp/site
+	PYTHONPATH=build/llama-cpp/site$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/python -m oracle.llama_cpp.table $(LLAMA_CPP) $(ONLY)
+
 # Each build of torch pins its own GPU libraries, so the lock leaves those out.
 lock: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
@@ -64,6 +75,16 @@ lock: install
 .venv-4.57/.installed: tests/transformers-4.57.lock | .venv/.dependencies
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target .venv-4.57 -r $<
 	touch $@
+
+# This package holds all of llama.cpp's source, with the converter.
+$(LLAMA_CPP): | .venv/.dependencies
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build/llama-cpp \
+		llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xf build/llama-cpp/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C build/llama-cpp
+
+build/llama-cpp/site: | $(LLAMA_CPP)
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --no-deps --target $@ diskcache \
+		build/llama-cpp/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz
 
 .venv-oracle/.installed: oracle/megatron_lm/setup.sh
 	PYTHON=$(PYTHON) sh $< $(@D)

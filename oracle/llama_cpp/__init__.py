@@ -1,0 +1,1 @@
+"""Holds unshard to the real llama.cpp."""
