@@ -135,11 +135,6 @@ def test_gpt_oss_is_followed_only_with_its_own_windows(engine, types):
     assert engine.faults("GptOssForCausalLM", config) == ([], ignored)
 
 
-def test_a_key_that_an_engine_needs_is_asked_for_only_while_it_is_missing():
-    assert LLAMA_CPP.faults("GPT2LMHeadModel", {}).rejected == ["a config without n_ctx"]
-    assert LLAMA_CPP.faults("GPT2LMHeadModel", {"n_ctx": 8}).rejected == []
-
-
 @pytest.mark.parametrize("engine", [VLLM, LLAMA_CPP], ids=lambda engine: engine.name)
 def test_no_class_in_a_table_is_misspelled(engine):
     named = {name for limit in engine.limits for name in f"{limit.only} {limit.but}".split()}

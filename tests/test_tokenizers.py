@@ -191,11 +191,10 @@ def test_a_missing_or_wrong_tokenizer_is_refused(name, tokenizer, words, tmp_pat
         unshard.convert(case(name).source, tmp_path / "out", tokenizer=tokenizer)
 
 
-def test_a_class_that_would_load_the_tokenizer_wrongly_is_refused(tmp_path):
+def test_a_class_that_would_load_the_tokenizer_wrongly_gives_way(tmp_path):
     source = sources.random_gpt(tmp_path / "source", qkv_bias=True, window_size=[5, 0])
-    with pytest.raises(unshard.Refusal, match="as Qwen's"):
-        unshard.convert(source, tmp_path / "out", no_parity=True)
-    assert unshard.convert(source, tmp_path / "out", no_tokenizer=True).verdict.passed
+    assert unshard.inspect(source).architecture == "SmolLM3ForCausalLM"
+    assert unshard.inspect(source, no_tokenizer=True).architecture == "Qwen2ForCausalLM"
 
 
 def test_no_tokenizer_still_cuts_the_padding_that_a_packed_one_shows(tmp_path):

@@ -32,9 +32,7 @@ FIXED = {
 }
 # Without these, one fault would hide all others.
 STARTS = {
-    "gpt2": {"n_ctx": LENGTH},
     "gpt_oss": {"rope_scaling": YARN},
-    "minimax_m2": {"scoring_func": "sigmoid"},
 }
 # The epsilon of 0.5 is far from any real one, so that its effect is larger than the noise.
 VALUES = {

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 Config = dict[str, Any]
 Test = Callable[[Any, Config], object]  # of a setting's value, in its config
-Kind = Literal["rejects", "ignores", "needs"]
+Kind = Literal["rejects", "ignores"]
 
 
 class Limit(NamedTuple):
@@ -25,8 +25,6 @@ class Limit(NamedTuple):
         """The setting, in words."""
         outer, _, key = self.key.rpartition(".")
         values = (config.get(outer) or {}) if outer else config
-        if self.kind == "needs":
-            return None if key in values else f"a config without {key}"
         if key not in values or not self.when(values[key], config):
             return None
         text = json.dumps(values[key])
@@ -41,11 +39,6 @@ def rejects(key: str, when: Test, only: str = "", but: str = "") -> Limit:
 def ignores(key: str, when: Test, only: str = "", but: str = "") -> Limit:
     """The engine runs, and computes another function."""
     return Limit("ignores", key, when, only, but)
-
-
-def needs(key: str, only: str) -> Limit:
-    """The engine reads a key that Transformers does not have."""
-    return Limit("needs", key, lambda value, config: False, only, "")
 
 
 class Faults(NamedTuple):

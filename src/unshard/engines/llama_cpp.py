@@ -13,7 +13,7 @@ from unshard.engines.conditions import (
     is_set,
     windows_are_not,
 )
-from unshard.engines.engine import Config, Engine, ignores, needs, rejects
+from unshard.engines.engine import Config, Engine, ignores, rejects
 
 _GEMMAS = "Gemma Gemma2 Gemma3 Gemma4"
 _TANH_GELU = "gelu_new", "gelu_pytorch_tanh"
@@ -72,13 +72,13 @@ LLAMA_CPP = Engine(
     name="llama.cpp",
     serves=f"""{LATENT} {_GEMMAS} {_LLAMAS} Ernie4_5_Moe GPT2 Glm4Moe GptOss HYV3 MiniMaxM2 Nemotron
         NemotronH Olmoe Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe {QWEN_HYBRIDS} StableLm
-        T5 T5EncoderModel UMT5""",
+        Starcoder2 T5 T5EncoderModel UMT5""",
     lacks="Blenderbot Ministral UMT5EncoderModel",
     limits=(
         # Activations
-        ignores("hidden_act", is_not("silu"), but=f"Arcee Nemotron {_GEMMAS}"),
+        ignores("hidden_act", is_not("silu"), but=f"Arcee Nemotron Starcoder2 {_GEMMAS}"),
         ignores("hidden_act", is_not("relu2"), "Arcee Nemotron"),
-        ignores("hidden_act", is_not(*_TANH_GELU), "Gemma"),
+        ignores("hidden_act", is_not(*_TANH_GELU), "Gemma Starcoder2"),
         ignores("hidden_activation", is_not(*_TANH_GELU)),
         ignores("activation_function", is_not(*_TANH_GELU)),
         ignores("mlp_hidden_act", is_not("relu2")),
@@ -103,6 +103,7 @@ LLAMA_CPP = Engine(
         rejects("hybrid_override_pattern", lambda pattern, config: "-" in pattern),
         # Weights that it has no place for, or cannot do without
         rejects("attention_bias", is_set, "Arcee Gemma2 Gemma3 Gemma4 SmolLM3"),
+        rejects("use_bias", is_off, "Starcoder2"),
         rejects("mlp_bias", is_set, "Arcee SmolLM3"),
         rejects("tie_word_embeddings", is_set, "GptOss MiniMaxM2 Nemotron Olmoe Qwen2Moe StableLm"),
         ignores("tie_word_embeddings", is_off, "Gemma Gemma2"),
@@ -137,7 +138,5 @@ LLAMA_CPP = Engine(
         ignores("norm_topk_prob", is_set, "Olmoe Qwen2Moe"),
         ignores("norm_topk_prob", is_off, "Qwen3Moe Qwen3Next"),
         ignores("topk_method", is_one_of("group_limited_greedy")),
-        needs("n_ctx", "GPT2"),
-        needs("scoring_func", "MiniMaxM2"),
     ),
 )

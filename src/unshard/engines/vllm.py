@@ -16,7 +16,7 @@ from unshard.engines.conditions import (
     is_set,
     windows_are_not,
 )
-from unshard.engines.engine import Config, Engine, Test, ignores, needs, rejects
+from unshard.engines.engine import Config, Engine, Test, ignores, rejects
 
 _ONLY_SILU = f"{LATENT} Exaone4 Glm4Moe Granite HYV3 Mistral Qwen3"
 _NEVER_TIED = f"{LATENT} Glm4Moe GptOss MiniMaxM2 NemotronH Qwen3Next"
@@ -45,7 +45,7 @@ VLLM = Engine(
     name="vLLM",
     serves=f"""{LATENT} {QWEN_HYBRIDS} Arcee Ernie4_5_Moe Exaone4 GPT2 Gemma Gemma2 Gemma3 Gemma4
         Glm4Moe GptOss Granite HYV3 Llama MiniMaxM2 Ministral Mistral Mixtral Nemotron NemotronH
-        Olmoe Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe SmolLM3 StableLm""",
+        Olmoe Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe SmolLM3 StableLm Starcoder2""",
     lacks="Blenderbot T5 T5EncoderModel UMT5 UMT5EncoderModel",
     limits=(
         # Activations
@@ -76,11 +76,5 @@ VLLM = Engine(
         # Norms. Transformers fixes the latents' epsilon, and vLLM takes the config's.
         ignores("rms_norm_eps", is_not(1e-5), "GptOss"),
         ignores("rms_norm_eps", is_not(1e-6), LATENT),
-        # Keys of the models' first releases
-        needs("expert_hidden_dim", "HYV3"),
-        needs("qk_norm", "HYV3"),
-        needs("route_norm", "HYV3"),
-        needs("scoring_func", "MiniMaxM2"),
-        needs("use_routing_bias", "MiniMaxM2"),
     ),
 )

@@ -41,15 +41,10 @@ def choose(
         return fit.distance, *order, fit.architecture
 
     fits.sort(key=preference)
-    exact = [fit for fit in fits if not fit.objections]
-    for fit in exact:
+    for fit in (fit for fit in fits if not fit.objections):
         if not (words := fit.family.forced_words) or splits_like_qwen(words):
             return fit
-    if exact:
-        raise Refusal(
-            f"Only {exact[0].architecture} computes this model, and Transformers 5 would load its "
-            "tokenizer as Qwen's, which gives other ids. Pass --no-tokenizer."
-        )
+        fit.objections.append("Transformers 5 would load another tokenizer. Pass --no-tokenizer")
     if not fits:
         reasons = ", or ".join(f"{reason} ({some(names, 1)})" for reason, names in unfit.items())
         raise Refusal(f"No Transformers class computes this model. Each {reasons}.")

@@ -3,6 +3,7 @@
 Transformers 4.57 leaves YaRN's gain out of this class's scores, so it goes into the queries.
 """
 
+import math
 from dataclasses import replace
 
 from unshard.families import decoder, deepseek_experts
@@ -11,6 +12,7 @@ from unshard.families.ops import experts, latent_attention, rope
 from unshard.sources.model import Model
 from unshard.sources.ops.experts import Router
 from unshard.sources.ops.latent_attention import LatentAttention
+from unshard.sources.ops.rope import Rope
 
 FOLDS = (
     latent_attention.epsilon_into_latents,
@@ -29,10 +31,20 @@ def shared_config(model: Model) -> Config:
 def config(model: Model) -> Config:
     values = shared_config(model)
     method = "group_limited_greedy" if values["n_group"].value > 1 else "greedy"
+    turned = first(model, LatentAttention).rope
     return values | {
+        "rope_scaling": turned.cite("scaling", _rope_scaling(turned)),
         "norm_topk_prob": False,
         "topk_method": replace(values["n_group"], value=method),
     }
+
+
+def _rope_scaling(turned: Rope) -> Config | None:
+    """vLLM ignores attention_factor, and takes the same from mscale."""
+    stated = rope.scaling(turned)
+    if not (stated and "attention_factor" in stated and stated["factor"] > 1):
+        return stated
+    return stated | {"mscale": (turned.amplitude - 1) / (0.1 * math.log(stated["factor"]))}
 
 
 def computes(config: Config) -> Model:

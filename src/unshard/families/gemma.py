@@ -8,12 +8,12 @@ from unshard.families.ops import attention, mlp
 from unshard.sources.model import Embedding, Model, Norm
 
 # This class takes a plain "gelu" to mean the tanh form.
-_ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu_python", "gelu_tanh": "gelu_pytorch_tanh"}
+NAMES_OF_ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu_python", "gelu_tanh": "gelu_pytorch_tanh"}
 
 
 def config(model: Model) -> Config:
     values, dense = decoder.config(model), decoder.first_mlp(model)
-    return values | {"hidden_act": dense.cite("activation", _ACTIVATIONS[dense.activation])}
+    return values | {"hidden_act": dense.cite("activation", NAMES_OF_ACTIVATIONS[dense.activation])}
 
 
 def norm(config: Config) -> Norm:

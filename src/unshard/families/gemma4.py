@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unshard.families import decoder, gemma, gemma2
-from unshard.families.family import ACTIVATIONS, Config, Family, absent_from_version_4, first
+from unshard.families.family import Config, Family, absent_from_version_4, first
 from unshard.families.ops import attention, mlp
 from unshard.sources.model import Model
 from unshard.sources.ops.attention import Attention
@@ -41,9 +41,11 @@ def config(model: Model) -> Config:
         },
     }
     values = decoder.layers_config(model, heads, {"rope_parameters": full_rope.cite("base", ropes)})
+    activation = dense.cite("activation", gemma.NAMES_OF_ACTIVATIONS[dense.activation])
     assert model.head is not None
     return values | {
-        "hidden_activation": dense.cite("activation", ACTIVATIONS[dense.activation]),
+        "hidden_act": activation,
+        "hidden_activation": activation,
         "final_logit_softcapping": model.head.cite("cap"),
         "hidden_size_per_layer_input": 0,
         "num_kv_shared_layers": 0,

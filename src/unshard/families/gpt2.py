@@ -26,7 +26,8 @@ _FUSED = dict.fromkeys((QUERY, KEY, VALUE), "c_attn")
 
 def config(model: Model) -> Config:
     usual = decoder.config(model)
-    return {key: usual[name] for key, name in _KEYS.items()}
+    for_llama_cpp = {"n_ctx": usual["max_position_embeddings"]}
+    return {key: usual[name] for key, name in _KEYS.items()} | for_llama_cpp
 
 
 def computes(config: Config) -> Model:

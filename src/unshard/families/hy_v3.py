@@ -23,8 +23,12 @@ def config(model: Model) -> Config:
             "moe_intermediate_size": usual["moe_intermediate_size"],
             "num_shared_experts": usual["n_shared_experts"],
             "router_scaling_factor": usual["routed_scaling_factor"],
-            "first_k_dense_replace": usual["first_k_dense_replace"],  # for serving engines
             "mlp_layer_types": deepseek_experts.layer_types(model),
+            # Serving engines read these.
+            "first_k_dense_replace": usual["first_k_dense_replace"],
+            "expert_hidden_dim": usual["moe_intermediate_size"],
+            "route_norm": True,
+            "qk_norm": True,
         }
     )
 

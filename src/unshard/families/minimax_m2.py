@@ -14,17 +14,15 @@ _PARTS = {**MIXTRAL.names.blocks[Experts.kind].parts, CHOICE_BIAS: "e_score_corr
 def config(model: Model) -> Config:
     mixture, heads = first(model, Experts), first(model, Attention)
     turned = decoder.first_rope(model)
-    return (
-        decoder.config(model)
-        | decoder.partial_rope(model)
-        | {
-            "rotary_dim": turned.cite(
-                "share", turned.channels(heads.head_dim)
-            ),  # for serving engines
-            "num_local_experts": mixture.cite("count"),
-            "num_experts_per_tok": mixture.router.cite("top_k"),
-        }
-    )
+    values = decoder.config(model) | decoder.partial_rope(model)
+    return values | {
+        "num_local_experts": mixture.cite("count"),
+        "num_experts_per_tok": mixture.router.cite("top_k"),
+        # Serving engines read these.
+        "rotary_dim": turned.cite("share", turned.channels(heads.head_dim)),
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    }
 
 
 def computes(config: Config) -> Model:

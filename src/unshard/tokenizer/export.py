@@ -122,7 +122,7 @@ class SourceTokenizer:
 
     def _unlike_llamas(self, tokenizer: Tokenizer) -> dict[str, bool]:
         """Unless told not to, llama.cpp puts bos and a space before a sentencepiece text."""
-        if not self.vocabulary.sentencepiece or self._appends_eos:
+        if not self.vocabulary.sentencepiece or self._source.decoder_start:
             return {}
         pieces = "".join(tokenizer.encode("a", add_special_tokens=False).tokens)
         does = {"add_bos_token": self.surrounding()[0], "add_prefix_space": SPACE in pieces}
