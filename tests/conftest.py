@@ -1,7 +1,7 @@
 import functools
 import os
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import pytest
@@ -43,18 +43,24 @@ class SchemasInProcess(AbstractContextManager):
         pass
 
 
-def ask_once(name, files, ask=auto_tokenizer.ask, answers={}):  # noqa: B006
+@contextmanager
+def asking_once(name, started=auto_tokenizer.started, answers={}):  # noqa: B006
     """The real answer, without a second process each time for the same files."""
-    key = tuple(files.items())
-    answers[key] = answers.get(key) or ask(name, files)
-    return answers[key]
+
+    def ask_once(files):
+        if (key := tuple(files.items())) not in answers:
+            with started(name) as ask:
+                answers[key] = ask(files)
+        return answers[key]
+
+    yield ask_once
 
 
 @pytest.fixture(autouse=True, scope="session")
 def fewer_processes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "SchemaCheck", SchemasInProcess)
-        patch.setattr(auto_tokenizer, "ask", ask_once)
+        patch.setattr(auto_tokenizer, "started", asking_once)
         yield
 
 

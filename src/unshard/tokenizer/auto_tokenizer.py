@@ -3,11 +3,15 @@
 It runs in a second process and without torch, which spares the conversion a second and 200 MB.
 """
 
+import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -33,17 +37,33 @@ class Answer(TypedDict):
     left_out: list[str]  # names of tokens that the class would have made up
 
 
-def ask(name: object, files: Mapping[str, bytes]) -> Answer:
-    with tempfile.TemporaryDirectory() as folder, telemetry_off():
-        for file, data in files.items():
-            Path(folder, file).write_bytes(data)
+Ask = Callable[[Mapping[str, bytes]], Answer]
+
+
+@contextmanager
+def started(name: object) -> Iterator[Ask]:
+    """The process imports Transformers while the caller gets the files ready."""
+    with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-P", "-m", __name__, folder]
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", check=False
-        )
-        if done.returncode:
-            raise ChildProcessError(f"Transformers could not be asked:\n{done.stderr[-1500:]}")
-        answer: Answer | str = json.loads(Path(folder, _ANSWER).read_bytes())
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
+        with telemetry_off():
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, **pipes)
+        with process:
+            try:
+                yield partial(_ask, name, Path(folder), process)
+            finally:
+                process.kill()
+
+
+def _ask(
+    name: object, folder: Path, process: subprocess.Popen[bytes], files: Mapping[str, bytes]
+) -> Answer:
+    for file, data in files.items():
+        (folder / file).write_bytes(data)
+    said = process.communicate()[1].decode(errors="replace")
+    if process.returncode:
+        raise ChildProcessError(f"Transformers could not be asked:\n{said[-1500:]}")
+    answer: Answer | str = json.loads((folder / _ANSWER).read_bytes())
     if isinstance(answer, str):
         raise Refusal(f"Transformers cannot load the tokenizer in {name}: {answer}")
     return answer
@@ -52,6 +72,8 @@ def ask(name: object, files: Mapping[str, bytes]) -> Answer:
 def _answer(folder: Path) -> Answer | str:
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
+
+    sys.stdin.read()  # which ends once the files are there
 
     def load(**changes: None) -> Any:
         return AutoTokenizer.from_pretrained(
@@ -89,4 +111,6 @@ def _answer(folder: Path) -> Answer | str:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]
+    gc.disable()
     Path(sys.argv[1], _ANSWER).write_text(json.dumps(_answer(Path(sys.argv[1]))))
+    os._exit(0)  # freeing a large vocabulary would keep the caller waiting

@@ -12,22 +12,27 @@ class Merges:
         """`file` is a tokenizer.json, of any kind of model."""
         document = json.loads(file)
         merges = document["model"].get("merges") or []
-        self._pairs: list[Any] = [tuple(m.split(" ") if isinstance(m, str) else m) for m in merges]
+        self._pairs = _as_pairs(merges)
         self._built: list[tuple[dict[str, Any], models.BPE]] = []
         del merges[1:]  # the first one stays, to show whether a class has kept them
         self.short_file = json.dumps(document).encode() if merges else file
 
-    def put_back(self, short: Tokenizer) -> Tokenizer:
-        if self._pairs:
-            model = json.loads(short.to_str())["model"]
-            if list(map(tuple, model.get("merges", []))) == self._pairs[:1]:
-                short.model = self._whole(model)
-        return short
+    def put_back(self, short_file: bytes) -> Tokenizer:
+        tokenizer: Tokenizer = Tokenizer.from_buffer(short_file)
+        model = json.loads(short_file)["model"] if self._pairs else {}
+        if self._pairs and _as_pairs(model.pop("merges", [])) == self._pairs[:1]:
+            tokenizer.model = self._whole(model)
+        return tokenizer
 
     def _whole(self, model: dict[str, Any]) -> models.BPE:
+        # Files differ in whether they spell out the defaults.
+        options = {k: v for k, v in model.items() if v not in (None, False) and k != "type"}
         for known, whole in self._built:
-            if known == model:
+            if known == options:
                 return whole
-        options = {k: v for k, v in model.items() if v is not None and k not in ("type", "merges")}
-        self._built.append((model, whole := models.BPE(merges=self._pairs, **options)))
+        self._built.append((options, whole := models.BPE(merges=self._pairs, **options)))
         return whole
+
+
+def _as_pairs(merges: list[Any]) -> list[Any]:
+    return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]

@@ -77,18 +77,18 @@ def _load(
 ) -> tuple[Tokenizer | None, Tokenizer, auto_tokenizer.Answer]:
     """The tokenizer as `file` has it, if that exists, and as AutoTokenizer builds it."""
     files = _files_to_load(folder, config, file)
-    if "tokenizer.json" not in files:
-        answer = auto_tokenizer.ask(folder, files)
-        return None, Tokenizer.from_str(answer["tokenizer"]), answer
-    with parsing(folder / file):
-        merges = Merges(files["tokenizer.json"])
-    files["tokenizer.json"] = merges.short_file
-    with ThreadPoolExecutor(1) as beside:
-        asked = beside.submit(auto_tokenizer.ask, folder, files)
+    with auto_tokenizer.started(folder) as ask, ThreadPoolExecutor(1) as beside:
+        if "tokenizer.json" not in files:
+            answer = ask(files)
+            return None, Tokenizer.from_str(answer["tokenizer"]), answer
         with parsing(folder / file):
-            saved = merges.put_back(Tokenizer.from_buffer(merges.short_file))
-    answer = asked.result()
-    return saved, merges.put_back(Tokenizer.from_str(answer["tokenizer"])), answer
+            merges = Merges(files["tokenizer.json"])
+        files["tokenizer.json"] = merges.short_file
+        asked = beside.submit(ask, files)
+        with parsing(folder / file):
+            saved = merges.put_back(merges.short_file)
+        answer = asked.result()
+    return saved, merges.put_back(answer["tokenizer"].encode()), answer
 
 
 def _files_to_load(folder: Place, config: dict[str, Any], file: str) -> dict[str, bytes]:
