@@ -105,7 +105,7 @@ def test_a_deep_model_that_blows_up_rounding(tmp_path):
     options = {"no_tokenizer": True, "set": {"mlp_activations": ["gelu", "linear"]}}
     verdict = unshard.convert(tmp_path / "run", tmp_path / "out", **options).verdict
     (end_to_end,) = (check for check in verdict.checks if "end to end" in check.block)
-    assert verdict.passed and end_to_end.error > 10 * verdict.tolerance
+    assert verdict.passed and "repeated in float64" in end_to_end.probe
 
 
 @pytest.mark.parametrize("name", [*ONE_PER_FAMILY, "nemo-t5-layer-scaling", "nemo-t5-geglu-tied"])

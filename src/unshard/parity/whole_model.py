@@ -21,12 +21,13 @@ def check_end_to_end(
     comparison: Comparison, prompt: Inputs, found: torch.Tensor, wanted: torch.Tensor
 ) -> None:
     by_source = partial(_result, comparison, comparison.reference, prompt)
-    error = measure.relative_error(found, wanted)
+    probe, error = "a padded prompt", measure.relative_error(found, wanted)
     if error > DEPTH_ALLOWANCE * comparison.tolerance and not comparison.has_faults:
         with in_float64():  # a class may round more than the source, as in a chunked scan
             found = _result(comparison, comparison.candidate, prompt)
             error = min(error, measure.relative_error(found, by_source()))
-    _judge(comparison, END_TO_END, "a padded prompt", error, by_source)
+        probe += ", repeated in float64"
+    _judge(comparison, END_TO_END, probe, error, by_source)
 
 
 def check_recording(comparison: Comparison, forward: Forward, recording: Recording) -> None:
