@@ -115,7 +115,8 @@ def test_a_schedule_and_an_event(tmp_path):
     eventually(lambda: not answers(f"{api}/health"), seconds=10)
 
 
-def test_the_pages_and_a_worker_from_a_work_pool(tmp_path, prefect_home):
+def test_the_pages_and_a_worker_from_a_work_pool(tmp_path):
+    prefect_home = {"PREFECT_HOME": str(tmp_path / "prefect")}  # without other tests' looks
     run("unshard", "init", EXAMPLE.source, "--name", "numbers", cwd=tmp_path)
     with background("unshard", "ui", cwd=tmp_path, env=prefect_home) as ui:
         pages = eventually(
