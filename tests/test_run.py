@@ -1,6 +1,7 @@
 """`unshard run`: the flow on a real Prefect server, into a real MLflow store."""
 
 import json
+import re
 import shutil
 import sqlite3
 import sys
@@ -145,7 +146,7 @@ def test_a_passing_fault_is_retried_and_a_refusal_stops_no_other_model(tmp_path,
         env=prefect_home,
         code=3,
     )
-    assert "Refused (bad): tokens_head.bias" in done.stderr
+    assert re.search(r"Refused \(bad\): .*tokens_head.bias is not zero", done.stderr)
     (version,) = services.versions(tmp_path, "good")
     assert (version.tags["dtype"], version.tags["verdict"]) == ("float16", "unproven")
     assert ("weight remap", "COMPLETED", 2) in tasks_of_the_last_run(prefect_home)

@@ -40,7 +40,8 @@ RECIPES = {
     "Starcoder2ForCausalLM": RELU2 | WINDOW | {"normalization": "LayerNorm"},
     "StableLmForCausalLM": {"normalization": "LayerNorm"},
     "GPT2LMHeadModel": CLASSIC,
-    "GemmaForCausalLM": {"class": "GemmaConfig", "apply_embedding_scaling": True},
+    "GemmaForCausalLM": {"class": "GemmaConfig", "apply_embedding_scaling": True}
+    | {"activation_func": "gelu"},
     "Gemma2ForCausalLM": WINDOW
     | {"class": "Gemma2Config", "spec": "gemma2_layer_spec", "query_pre_attn_scalar": 8},
     "Gemma3ForCausalLM": {"class": "Gemma3Config", "spec": "gemma3_layer_spec", "window_size": 8}
@@ -85,6 +86,7 @@ def settings_of(values, framework):
 
 def as_nemo_1(values):
     names = {"silu": "swiglu", "squared_relu": "squared-relu", "quick_gelu": "approx-gelu"}
+    names["gelu"] = "geglu" if values["gated_linear_unit"] else "gelu"
     activation = values.pop("activation_func")
     values |= {"activation": names.get(activation, activation), "mcore_gpt": True}
     values |= {"bias": values["add_bias_linear"], "qkv_bias": values.get("add_qkv_bias")}
