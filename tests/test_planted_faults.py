@@ -215,3 +215,8 @@ def test_the_command_exits_4_and_changes_nothing(converted, tmp_path):
     assert "layer 1 attention" in done.stderr and f"{export.folder}.report.html" in done.stderr
     assert "Parity failed" in (tmp_path / "faulty.report.html").read_text()
     assert sources.files_of(export.folder) == before
+
+
+def test_the_curve_of_an_activation_that_is_held_by_the_layer(converted):
+    probes = {(check.block, check.probe) for check in converted("nemo-t5-mcore").verdict.checks}
+    assert ("decoder layer 1 MLP", "the activation's curve") in probes

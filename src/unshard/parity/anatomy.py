@@ -44,6 +44,7 @@ class Anatomy:
 
     tables: dict[str, list[Any]] = field(default_factory=dict)  # of tokens, of positions
     blocks: dict[Owner, list[nn.Module]] = field(default_factory=dict)  # as they run
+    layers: dict[Owner, Any] = field(default_factory=dict)  # the module around each block
     final_norms: dict[str, nn.Module] = field(default_factory=dict)
     labels: dict[nn.Module, str] = field(default_factory=dict)
     stream_scale: float = 1.0  # see stream_scale.py
@@ -80,7 +81,8 @@ def trace(candidate: Candidate, reference: Reference) -> Anatomy:
                 f"the number of {name} layers is {len(layers)}, where the source has {wanted}"
             )
         for layer, blocks in groupby(model.stacks[name].blocks, key=lambda block: block.layer):
-            anatomy.blocks |= _line_up(name, list(blocks), layers[layer])
+            anatomy.blocks |= (lined_up := _line_up(name, list(blocks), layers[layer]))
+            anatomy.layers |= dict.fromkeys(lined_up, layers[layer][0].layer)
     for owner, modules in anatomy.blocks.items():
         anatomy.labels |= {inner: model.label(owner) for m in modules for inner in m.modules()}
     return anatomy

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ def feed_forward(op: Mlp, owner: Owner, weights: SourceWeights, x: torch.Tensor)
 def check_curve(comparison: Comparison, owner: Owner, activation: Activation) -> None:
     # Each sign alone: the two forms of GELU differ most where their values are small.
     x = torch.linspace(0, 6, 256, device=comparison.device)
-    x, modules = torch.stack([-x, x]), comparison.anatomy.op(owner).modules()
+    x, parts = torch.stack([-x, x]), comparison.anatomy
+    modules = chain(parts.op(owner).modules(), parts.layers[owner].children())  # as in Blenderbot
     if module := next((m for m in modules if isinstance(m, _ACTIVATION_CLASSES)), None):
         errors = map(relative_error, module(x), ACTIVATIONS[activation](x))
         comparison.record(owner, "the activation's curve", max(errors))
