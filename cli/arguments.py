@@ -53,6 +53,16 @@ IgnoreSettings = Annotated[
         help="An unknown training setting that you know to leave the math alone. Repeatable.",
     ),
 ]
+Base = Annotated[
+    str | None,
+    Option(
+        metavar="PATH",
+        help="What an adapter or a fine-tune started from: a checkpoint or a Transformers folder.",
+    ),
+]
+Adapter = Annotated[
+    bool, Option("--adapter", help="Write a PEFT folder, and do not merge into the base.")
+]
 Expect = Annotated[
     str | None,
     Option(metavar="FILE", help="Inputs and logits recorded in the training framework."),

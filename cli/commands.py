@@ -57,6 +57,8 @@ def run(
     overwrite: take.Overwrite = False,
     set: take.Set = None,
     ignore_settings: take.IgnoreSettings = None,
+    base: take.Base = None,
+    adapter: take.Adapter = False,
     expect: take.Expect = None,
 ) -> None:
     """Convert, prove and register in MLflow, as a Prefect flow."""
@@ -80,6 +82,8 @@ def convert(
     overwrite: take.Overwrite = False,
     set: take.Set = None,
     ignore_settings: take.IgnoreSettings = None,
+    base: take.Base = None,
+    adapter: take.Adapter = False,
     expect: take.Expect = None,
     given_config: Annotated[str | None, Option(hidden=True)] = None,
     given_sizes: Annotated[list[str] | None, Option("--given-size", hidden=True)] = None,
@@ -106,6 +110,8 @@ def inspect(
     encoder_only: take.EncoderOnly = False,
     set: take.Set = None,
     ignore_settings: take.IgnoreSettings = None,
+    base: take.Base = None,
+    adapter: take.Adapter = False,
 ) -> None:
     """Show what a checkpoint is and what it would become. Reads no weights."""
     from unshard.cli import display
@@ -131,6 +137,8 @@ def verify(
     device: take.Device = None,
     set: take.Set = None,
     ignore_settings: take.IgnoreSettings = None,
+    base: take.Base = None,
+    adapter: take.Adapter = False,
     expect: take.Expect = None,
 ) -> None:
     """Prove that a Transformers folder computes what a checkpoint computes."""

@@ -37,6 +37,8 @@ class Keywords(TypedDict, total=False):
     expect: Address | None
     set: dict[str, Any]
     ignore_settings: list[str]
+    base: Address | None
+    adapter: bool
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Options:
     expect: str | None = None
     set: dict[str, Any] = field(default_factory=dict)
     ignore_settings: list[str] = field(default_factory=list)
+    base: str | None = None
+    adapter: bool = False
     # What the command lines of the stand-alone scripts supply.
     given_config: str | None = None
     given_sizes: dict[str, int] = field(default_factory=dict)
@@ -40,6 +42,7 @@ class Options:
         normalize = partial(object.__setattr__, self)
         normalize("tokenizer", os.fspath(self.tokenizer) if self.tokenizer else None)
         normalize("expect", os.fspath(self.expect) if self.expect else None)
+        normalize("base", os.fspath(self.base) if self.base else None)
         if isinstance(self.ignore_settings, str):
             raise UsageError(f"ignore_settings is a list of names: [{self.ignore_settings}].")
         normalize("ignore_settings", list(self.ignore_settings or ()))

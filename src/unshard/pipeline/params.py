@@ -98,6 +98,8 @@ class Params:
         for name in ("tokenizer", "expect"):
             if options.get(name) and Path(path := self.resolve(options[name])).exists():
                 options[name] = path  # a tokenizer may also be a hub name
+        if options.get("base"):
+            options["base"] = self.resolve(options["base"])
         return Options(**options)
 
     @staticmethod

@@ -85,7 +85,8 @@ def open_source(address: str, near: Path | None = None) -> Place:
 def load(source: Place, options: Options) -> Loaded:
     with progress.step("load"):
         fallback = given_config.as_training_settings(given_config.read(options, source.inputs))
-        supplied = Supplied(options.set, fallback, options.ignore_settings)
+        base = open_place(options.base, source.inputs) if options.base else None
+        supplied = Supplied(options.set, fallback, options.ignore_settings, base)
         return Loaded(source, options, locate.load(source, supplied))
 
 

@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from unshard.containers.place import Place
 from unshard.errors import Causes, Refusal
 from unshard.sources import references
 from unshard.sources.model import Cited
@@ -26,6 +27,7 @@ class Supplied:
     stated: Mapping[str, Any] = field(default_factory=dict)  # --set: may not contradict
     fallback: Mapping[str, Any] = field(default_factory=dict)  # a given config.json: gives way
     ignored: Collection[str] = ()  # --ignore-setting
+    base: Place | None = None  # --base
 
 
 class Settings:
