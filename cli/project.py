@@ -16,8 +16,7 @@ from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.pipeline.params import FILE, Params
 from unshard.registry.address import as_name, require_name
-from unshard.sources.save_names import run_name
-from unshard.sources.steps import is_run_folder
+from unshard.sources.steps import is_run_folder, model_name
 
 _DVC_SETTINGS = {
     "core.analytics": "false",
@@ -62,7 +61,7 @@ def _entry(folder: Path, source: str, name: str | None) -> str:
     place = open_place(source)
     if not place.exists():
         raise Refusal(f"{source} does not exist.")
-    name = name or as_name(run_name(place))
+    name = name or as_name(model_name(place))
     require_name(name)
     if not is_remote(source):
         path = local_path(source)

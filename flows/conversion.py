@@ -16,7 +16,7 @@ from unshard.pipeline.params import Params
 from unshard.pipeline.release import Result
 from unshard.privacy import without_credentials
 from unshard.registry.address import as_name, require_name
-from unshard.sources.save_names import run_name
+from unshard.sources.steps import model_name
 from unshard.tasks.common import chained
 from unshard.tasks.config import synthesize_config
 from unshard.tasks.load import load
@@ -46,7 +46,7 @@ def convert_and_register(
     """
     params = Params(folder)
     source = params.resolve(source)
-    name = name or as_name(run_name(open_place(source)))
+    name = name or as_name(model_name(open_place(source)))
     require_name(name)
     options = params.listed_options(name) if options is None else options
     destination = params.resolve(out) if out else OwnFolder(params.folder / "models", name)

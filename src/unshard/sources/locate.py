@@ -1,6 +1,8 @@
 """Recognises a checkpoint from its contents, whichever part of it the user points at."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from unshard.containers import flax_msgpack, tar, torch_zip
 from unshard.containers.model_folder import WEIGHT_FILES
@@ -9,21 +11,20 @@ from unshard.errors import Refusal, some
 from unshard.sources import steps
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
-from unshard.sources.save_names import LAUNCH, RANK_FOLDER, TRACKER, folder_of
+from unshard.sources.save_names import (
+    LAUNCH,
+    RANK_FOLDER,
+    STEP_FILES,
+    TRACKER,
+    folder_of,
+    iteration_around,
+)
 from unshard.sources.settings import Supplied
 from unshard.sources.t5x import checkpoint as t5x
-from unshard.sources.unfinished import is_unfinished
+from unshard.sources.trainers import runs, slime, swift
+from unshard.sources.unfinished import is_unfinished, is_unfinished_by_a_framework
 
-_PARTS_OF_A_FOLDER = (
-    ".distcp",
-    ".metadata",
-    "metadata.json",
-    "common.pt",
-    ".yaml",
-    ".gin",
-    "_METADATA",
-    TRACKER,
-)
+_PARTS_OF_A_FOLDER = (*STEP_FILES, ".gin", "_METADATA", TRACKER, swift.ARGS)
 
 
 def load(source: Place, supplied: Supplied) -> Checkpoint:
@@ -34,14 +35,38 @@ def load(source: Place, supplied: Supplied) -> Checkpoint:
 
 
 def _load(source: Place, supplied: Supplied) -> Checkpoint:
+    if step := runs.step_around(source):
+        if step.is_unfinished():
+            raise _unfinished(step.place)
+        return _placed(step.trainer.load(step.place, source, supplied), step.place)
     for place in (source, source.parent):
-        if is_unfinished(place):
-            raise Refusal(f"{place} is a save that has not finished. Use a finished step.")
+        if is_unfinished_by_a_framework(place):
+            raise _unfinished(place)
     if not source.exists():
         raise Refusal(f"{source}, the latest step, is missing. Name another step yourself.")
-    checkpoint = (_load_folder if source.is_dir() else _load_file)(source, supplied)
-    is_placed = checkpoint.place or source.store.is_archive
-    return checkpoint if is_placed else replace(checkpoint, place=source)
+    if save := iteration_around(source):
+        return _load(save, supplied)
+    return _placed((_load_folder if source.is_dir() else _load_file)(source, supplied), source)
+
+
+def _unfinished(save: Place) -> Refusal:
+    return Refusal(f"{save} is a save that has not finished. Use a finished step.")
+
+
+def _placed(checkpoint: Checkpoint, save: Place) -> Checkpoint:
+    is_placed = checkpoint.place or save.store.is_archive
+    return checkpoint if is_placed else replace(checkpoint, place=save)
+
+
+def _load_by_a_trainer(
+    weights: megatron_lm.Weights, state: Mapping[str, Any], supplied: Supplied
+) -> Checkpoint | None:
+    """Some trainers save args as Megatron-LM does, and build another model from them."""
+    args = getattr(state.get("args"), "state", None)
+    for wrote, load_it in ((swift.wrote, swift.load), (slime.wrote, slime.load)):
+        if isinstance(args, dict) and wrote(args):
+            return load_it(weights, state, supplied)
+    return None
 
 
 def _load_file(source: Place, supplied: Supplied) -> Checkpoint:
@@ -66,7 +91,8 @@ def _load_torch_file(file: Place, supplied: Supplied) -> Checkpoint:
         return nemo1.load_folder(folder, supplied)
     files = stores.RankFiles(folder, file.name)
     if "args" in files.first:
-        return megatron_lm.load_rank_files(files, supplied)
+        by_a_trainer = _load_by_a_trainer(files, files.first, supplied)
+        return by_a_trainer or megatron_lm.load_rank_files(files, supplied)
     if "hyper_parameters" in files.first:
         return nemo1.load_lightning_files(files, supplied)
     raise Refusal(
@@ -85,13 +111,16 @@ def _load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
         {"context", nemo1.CONFIG} & set(folder.parent.names())
     ):
         return _load(folder.parent, supplied)
+    if folder.name == "rollout" and (folder.parent / TRACKER).is_file():  # slime's data state
+        return _load(folder.parent, supplied)
     if t5x.is_step(folder):
         return t5x.load(folder, supplied)
     if stores.is_distributed(folder):
         saved = stores.Distributed(folder)
         if "hyper_parameters" in saved.common:
             return nemo1.load_lightning_folder(saved, supplied)
-        return megatron_lm.load_distributed(saved, supplied)
+        by_a_trainer = _load_by_a_trainer(saved, saved.common, supplied)
+        return by_a_trainer or megatron_lm.load_distributed(saved, supplied)
     if chosen := steps.latest_step(folder.unnoted()):
         latest, notes = chosen
         checkpoint = _load(folder.at(latest.place.path), supplied)
@@ -109,7 +138,7 @@ def _only_checkpoint(folder: Place) -> Place:
         return _only_checkpoint(folder / rank)
     saves = [name for name in names if name.endswith((".nemo", ".ckpt", "model_optim_rng.pt"))]
     saves = saves or [name for name in names if name.startswith(("iter_", "checkpoints"))]
-    saves = saves or list(filter(LAUNCH.fullmatch, names))
+    saves = saves or [n for n in names if LAUNCH.fullmatch(n) or swift.is_launch(folder / n)]
     is_archive_of_one = folder.store.is_archive and not folder.name and len(names) == 1
     if not saves and is_archive_of_one:
         saves = names

@@ -1,8 +1,9 @@
 """Models that these frameworks also train, and that do not convert. Each is refused by name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from unshard.containers.tensor import Shape
 from unshard.errors import Refusal
 
 # A pattern for the name of its class or of one of its tensors, what it is, and why not.
@@ -28,10 +29,35 @@ _OTHERS = (
         "unshard has no reference for its local and transient-global attention",
     ),
 )
+_WRAPPERS = r"((model|module|language_model)\.)*"
+_HEAD = re.compile(rf"{_WRAPPERS}output_layer\.(weight|bias)")
+_EMBEDDING = re.compile(rf"{_WRAPPERS}embedding\.word_embeddings\.weight")
+_VALUE_HEAD = re.compile(r"\b(rm|v|value|reward)_head\.|GPT(Reward|Critic)Model")
+_FEWEST_TOKENS_FOR_EACH_LABEL = 8  # a head that is merely of another vocabulary has more rows
+
+
+def value_head(holder: str = "This") -> Refusal:
+    return Refusal(
+        f"{holder} is a critic, a reward model or a classifier: it has a value head in place of "
+        "one that predicts tokens. Only language models convert, such as the actor of an RL run."
+    )
+
+
+def refuse_by_tensors(names: list[str], shape_of: Callable[[str], Shape]) -> None:
+    refuse_by_name(names)
+
+    def rows(pattern: re.Pattern[str]) -> list[int]:
+        return [size for name in filter(pattern.fullmatch, names) for size in shape_of(name)[:1]]
+
+    most_labels = max(1, max(rows(_EMBEDDING), default=0) // _FEWEST_TOKENS_FOR_EACH_LABEL)
+    if any(0 < size <= most_labels for size in rows(_HEAD)):
+        raise value_head()
 
 
 def refuse_by_name(names: Iterable[str]) -> None:
     text = "\n".join(names)
+    if _VALUE_HEAD.search(text):
+        raise value_head()
     for pattern, what, why in _OTHERS:
         if re.search(pattern, text):
             raise Refusal(f"This is {what}. It does not convert: {why}.")

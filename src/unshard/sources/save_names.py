@@ -2,9 +2,12 @@
 
 import re
 
+from unshard.containers.documents import read_text
 from unshard.containers.place import Place
+from unshard.errors import damage
 
 TRACKER = "latest_checkpointed_iteration.txt"
+STEP_FILES = (".distcp", ".metadata", "metadata.json", "common.pt", ".yaml")
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?|tp_rank_(\d+)_pp_rank_(\d+)")
 MEGATRON = re.compile(r"iter_(\d+)")
 T5X = re.compile(r"checkpoint_(\d+)")
@@ -28,11 +31,27 @@ def folder_of(save: Place) -> Place:
     return save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
 
 
+def iteration_around(part: Place) -> Place | None:
+    """Megatron's step folder, for one of the things that it saves beside the weights."""
+    if part.parent.name == "tokenizer":
+        part = part.parent
+    is_its_own = part.name in ("tokenizer", "train_state.pt") or part.name.endswith(STEP_FILES)
+    return part.parent if is_its_own and MEGATRON.fullmatch(part.parent.name) else None
+
+
 def numbered(pattern: re.Pattern[str], run: Place) -> list[tuple[int, str]]:
     """The step and the name of each save that is named so, lowest first."""
     return sorted(
         (int(match[1]), match[0]) for match in map(pattern.fullmatch, run.names()) if match
     )
+
+
+def read_tracker(run: Place) -> tuple[int, str]:
+    """The step that it names, and Megatron's folder for that step."""
+    text = read_text(run / TRACKER).strip()
+    if text != "release" and not (text.isdecimal() and len(text) < 20):
+        raise damage(run / TRACKER, "it holds neither a number nor the word release")
+    return (0, text) if text == "release" else (int(text), f"iter_{int(text):07d}")
 
 
 def is_lightning(name: str) -> bool:

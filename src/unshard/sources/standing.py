@@ -9,6 +9,7 @@ from unshard.errors import Refusal
 from unshard.sources import save_names, steps
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.steps import Position, Step
+from unshard.sources.trainers import runs, swift
 
 _DEEPEST_PART = 3  # as in iter_N/mp_rank_00/model_optim_rng.pt
 
@@ -37,7 +38,7 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
         finished = steps.finished_steps(folder)
     listed = next((step for step in finished if step.place == save), None)
     position = listed.position if listed else Position() if step is None else Position(step)
-    if not (listed or save_names.is_save(save.name)):
+    if not (listed or save_names.is_save(save.name) or save.name in _steps_beside(save)):
         # What lies beside it is not its run.
         return Standing(Run(str(save), {}), save.name, position)
     run = Run(str(folder), _positions(finished), not source.path.startswith(save.path))
@@ -48,6 +49,12 @@ def named_run(finished: list[Step]) -> Run:
     return Run(str(_run_folder(finished[-1].place)), _positions(finished), is_named=True)
 
 
+def _steps_beside(save: Place) -> list[str]:
+    with suppress(Refusal, OSError):
+        return [step.place.name for step in runs.steps_in(save.parent).values()]
+    return []
+
+
 def _positions(finished: list[Step]) -> dict[str, Position]:
     return {step.place.name: step.position for step in finished}
 
@@ -55,6 +62,8 @@ def _positions(finished: list[Step]) -> dict[str, Position]:
 def _save_around(place: Place) -> Place:
     if place.name.endswith((".nemo", ".ckpt")):
         return place
+    if step := runs.step_around(place):
+        return step.place
     outer = place
     for _ in range(_DEEPEST_PART):
         if save_names.is_save(outer.name):
@@ -65,5 +74,7 @@ def _save_around(place: Place) -> Place:
 
 def _run_folder(save: Place) -> Place:
     folder = save_names.folder_of(save)
+    if swift.is_launch(folder) and not save_names.is_save(save.name):
+        return folder.parent
     is_in_launch = folder.name == "checkpoints" and save_names.LAUNCH.fullmatch(folder.parent.name)
     return folder.parent.parent if is_in_launch else folder

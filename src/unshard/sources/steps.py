@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unshard.containers import torch_zip
-from unshard.containers.documents import read_text
 from unshard.containers.place import Place
-from unshard.errors import Refusal, damage, some
+from unshard.errors import Refusal, some
 from unshard.sources import save_names, unfinished
 from unshard.sources.save_names import LAUNCH, MEGATRON, RANK_FOLDER, TRACKER
+from unshard.sources.trainers import miles, runs, swift
 
 
 class Position(NamedTuple):
@@ -35,15 +35,20 @@ class Step:
 def finished_steps(run: Place) -> list[Step]:
     """Oldest first. Saves that the run has disowned are left out."""
     names = run.names()
-    if TRACKER in names:
-        return _tracked(run)
+    if runs.step_around(run):  # it may have a tracker of its own, and is still one step
+        return []
+    if saves := runs.steps_in(run):
+        return _of_a_trainer(run, saves)
+    if saves_of_megatron := _tracked(run):
+        return saves_of_megatron
     steps = _in_order(_saves_in(run))
     if final := _final_archive(run, steps):
         before = _position_before(final, steps)
         steps.append(Step(None, final, before._replace(is_final=before != Position())))
     if steps:
         return sorted(steps, key=lambda step: step.position)
-    folders = sorted(filter(LAUNCH.fullmatch, names), key=lambda name: (len(name), name))
+    folders = [name for name in names if LAUNCH.fullmatch(name) or swift.is_launch(run / name)]
+    folders.sort(key=lambda name: (len(name), name))
     launches = list(filter(None, (finished_steps(run / name) for name in folders)))
     if "checkpoints" in names and (resumed := finished_steps(run / "checkpoints")):
         launches.append(resumed)
@@ -73,8 +78,19 @@ def latest_step(run: Place) -> tuple[Step, list[str]] | None:
     if rivals:
         names = some([place.name for place in (latest.place, *rivals)])
         raise Refusal(f"{run} holds several saves that could be its latest: {names}. Name one.")
-    finals = (s.place.name for s in earlier if not save_names.is_save(s.place.name))
-    return latest, [f"{name} was passed over, since a numbered save is newer." for name in finals]
+    return latest, _passed_over(earlier, latest)
+
+
+def _passed_over(earlier: list[Step], latest: Step) -> list[str]:
+    """Notes on the saves that a user may have meant."""
+    names = [step.place.name for step in earlier if step.number is None]
+    finals = [name for name in names if not save_names.is_save(name)]
+    notes = [f"{name} was passed over, since a numbered save is newer." for name in finals]
+    folder = latest.place.parent
+    if adapters := [name for _, name in miles.adapter_steps(folder)]:
+        notes.append(f"The adapters in {some(adapters)} were passed over for a later, whole model.")
+    later = [s.place.name for n, s in runs.steps_in(folder).items() if n > (latest.number or 0)]
+    return notes + [f"{name} was passed over, since it is not a finished step." for name in later]
 
 
 def is_run_folder(place: Place) -> bool:
@@ -82,7 +98,22 @@ def is_run_folder(place: Place) -> bool:
     is_one_save = save_names.is_save(place.name) or {"context", "model_config.yaml"} & set(
         place.names()
     )
-    return place.is_dir() and not is_one_save
+    return place.is_dir() and not is_one_save and not runs.step_around(place)
+
+
+def model_name(source: Place) -> str:
+    """The same for every step of a run, and for every part of a step."""
+    if step := runs.step_around(source):
+        if step.number is None and not step.is_unfinished():
+            return save_names.run_name(step.place)  # a copy, which someone has named
+        source = step.place.parent
+    elif save := save_names.iteration_around(source):
+        return save_names.run_name(save)
+    elif not runs.steps_in(source := source.parent if source.name == TRACKER else source):
+        return save_names.run_name(source)
+    while source.name == "results" or swift.is_launch(source):
+        source = source.parent
+    return save_names.run_name(source)
 
 
 def lightning_step(state: object, name: str) -> int | None:
@@ -93,12 +124,22 @@ def lightning_step(state: object, name: str) -> int | None:
 
 def _tracked(run: Place) -> list[Step]:
     """Megatron moves its tracker on only once a step is whole, and back after a rollback."""
-    text = read_text(run / TRACKER).strip()
-    if text != "release" and not (text.isdecimal() and len(text) < 20):
-        raise damage(run / TRACKER, "it holds neither a number nor the word release")
-    last = (0, text) if text == "release" else (int(text), f"iter_{int(text):07d}")
-    saves = [*(save for save in save_names.numbered(MEGATRON, run) if save[0] < last[0]), last]
+    saves = miles.adapter_steps(run)
+    if (run / TRACKER).exists():
+        last = save_names.read_tracker(run)
+        whole = [*(save for save in save_names.numbered(MEGATRON, run) if save[0] < last[0]), last]
+        saves = sorted((dict(whole) | dict(saves)).items())
     return [Step(number, run / name, Position(number)) for number, name in saves]
+
+
+def _of_a_trainer(run: Place, saves: dict[int, runs.TrainerStep]) -> list[Step]:
+    places = {number: save.place for number, save in saves.items() if not save.is_unfinished()}
+    if (run / TRACKER).exists():  # verl's
+        last, _ = save_names.read_tracker(run)
+        places = {number: place for number, place in places.items() if number <= last}
+        if last not in saves:  # listed, so that no older step takes its place
+            places[last] = run / f"global_step_{last}"
+    return [Step(number, place, Position(number)) for number, place in places.items()]
 
 
 def _saves_in(run: Place) -> list[Place]:

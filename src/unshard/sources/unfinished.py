@@ -8,12 +8,18 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources import save_names
 from unshard.sources.save_names import T5X
+from unshard.sources.trainers import runs
 
 _COMMIT = "commit_success.txt"
 _ORBAX_METADATA = "_CHECKPOINT_METADATA"
 
 
 def is_unfinished(save: Place) -> bool:
+    step = runs.step_around(save.unnoted())
+    return step.is_unfinished() if step else is_unfinished_by_a_framework(save)
+
+
+def is_unfinished_by_a_framework(save: Place) -> bool:
     save = save.unnoted()
     if T5X.fullmatch(save.name) and _is_orbax(save) and not (save / _COMMIT).is_file():
         return lacks_commit(save, first_committed(save.parent))

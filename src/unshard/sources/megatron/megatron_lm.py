@@ -1,5 +1,6 @@
 """Megatron-LM, which saves its `args`, and Megatron-Bridge, which shares its folders."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,6 +38,7 @@ def load_distributed(saved: Distributed, supplied: Supplied) -> Checkpoint:
             f"{saved.folder} has weights but no settings: common.pt, {RUN_CONFIG} or NeMo's "
             "config beside it is missing."
         )
+    other_models.refuse_by_tensors(saved.names(), saved.shape)
     run = read_yaml(saved.folder / RUN_CONFIG)
     config = section(run.get("model"), f"`model` in {saved.folder / RUN_CONFIG}")
     values = provider.flatten(config) | {key: run.get(key) for key in ("tokenizer", "peft")}
@@ -46,7 +48,7 @@ def load_distributed(saved: Distributed, supplied: Supplied) -> Checkpoint:
     classes = [provider.class_name(config)]
     model = provider.read_model(settings, classes)
     padding = provider.read_padding(settings)
-    checkpoint = _finish("Megatron-Bridge", saved, saved.common, settings, model, padding, [])
+    checkpoint = finish("Megatron-Bridge", saved, saved.common, settings, model, padding, [])
     return replace(checkpoint, named_class=provider.named_class(settings, classes))
 
 
@@ -55,16 +57,28 @@ def load_rank_files(files: RankFiles, supplied: Supplied) -> Checkpoint:
 
 
 def _load_with_args(weights: Weights, state: Any, supplied: Supplied) -> Checkpoint:
+    args = read_args(weights, state, supplied)
+    return finish("Megatron-LM", weights, state, args, *read_math(weights, args))
+
+
+def read_args(weights: Weights, state: Any, supplied: Supplied) -> Settings:
     saved = section(getattr(state["args"], "state", None), f"`args` in {weights.folder}")
     values = {key: list(v) if isinstance(v, tuple) else v for key, v in saved.items()}
     args = Settings(note_values(weights.folder, values), "args", "Megatron-LM", supplied)
-    other_models.refuse_by_name(weights.names())
+    other_models.refuse_by_tensors(weights.names(), weights.shape)
+    return args
+
+
+def read_math(
+    weights: Weights, args: Settings, builds_as: arguments.Release | None = None
+) -> tuple[Model, Padding, list[str]]:
+    """With the unknown settings. `builds_as` is for a trainer that builds from args by itself."""
     arguments.refuse_other_layers(args)
-    has_run_config = (weights.folder / RUN_CONFIG).exists()
+    has_run_config = not builds_as and (weights.folder / RUN_CONFIG).exists()
     config = read_yaml(weights.folder / RUN_CONFIG).get("model") if has_run_config else None
     unknown = []
     if config is None:
-        release = _release(weights, values, has_run_config)
+        release = builds_as or _release(weights, args.values, has_run_config)
         model = arguments.read_model(args, release, core_t5.is_shown_by(weights.names()))
         refuse_other_math(args, "megatron_lm", model)
     else:
@@ -80,12 +94,12 @@ def _load_with_args(weights: Weights, state: Any, supplied: Supplied) -> Checkpo
         unknown = refuse_unknown(ran, "model_config")
     # A vocab_size in args only sizes the null tokenizer; the padded size is what was built.
     padding = replace(provider.read_padding(args), outright=None)
-    if "vocab_size" in supplied.stated:
+    if "vocab_size" in args.supplied.stated:
         padding = replace(padding, outright=args.integer("vocab_size"))
-    return _finish("Megatron-LM", weights, state, args, model, padding, unknown)
+    return model, padding, unknown
 
 
-def _release(weights: Weights, args: dict[str, Any], has_run_config: bool) -> arguments.Release:
+def _release(weights: Weights, args: Mapping[str, Any], has_run_config: bool) -> arguments.Release:
     if isinstance(weights, Distributed):
         return arguments.Release(weights.has_common_item, has_run_config)
     # Files for each rank do not show whether they are from 0.16 to 0.18 or from 0.19.
@@ -93,7 +107,7 @@ def _release(weights: Weights, args: dict[str, Any], has_run_config: bool) -> ar
     return arguments.Release(has_run_config or (None if is_from_0_16 else False), has_run_config)
 
 
-def _finish(
+def finish(
     framework: str,
     weights: Weights,
     state: Any,

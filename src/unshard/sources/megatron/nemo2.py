@@ -8,6 +8,7 @@ from typing import Any
 from unshard.containers.documents import read_typed_json, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
+from unshard.sources import other_models
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import (
     chat_template,
@@ -32,6 +33,7 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
     values = provider.flatten(config) | {"tokenizer": saved.get("tokenizer")}
     settings = Settings(values, "model.yaml", "NeMo", supplied)
     weights = Distributed(folder / "weights")
+    other_models.refuse_by_tensors(weights.names(), weights.shape)
     ranks = weights.ranks()
     settings.size_in_tensors = partial(stored_sizes.shown, ranks, settings)
     classes = [provider.class_name(node) for node in (config, saved)]

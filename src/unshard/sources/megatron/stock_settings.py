@@ -14,12 +14,13 @@ from unshard.sources.model import Model
 from unshard.sources.ops.experts import Experts
 from unshard.sources.settings import Settings, show
 
-Document = Literal["megatron_lm", "model_config", "nemo1"]
+Document = Literal["megatron_lm", "model_config", "nemo1", "transformers"]
 _STOCK = files("unshard.sources.megatron") / "stock"
 _LISTS: dict[Document, tuple[str, ...]] = {
-    "megatron_lm": ("megatron_lm", "trainers"),
-    "model_config": ("model_config",),
-    "nemo1": ("nemo1",),
+    "megatron_lm": ("megatron_core", "megatron_lm", "trainers"),
+    "model_config": ("megatron_core", "model_config"),
+    "nemo1": ("megatron_core", "nemo1"),
+    "transformers": ("transformers",),
 }
 # slime and miles copy in every option of their inference servers.
 _SERVER_OPTIONS = ("sglang_", "router_")
@@ -90,7 +91,7 @@ def _is_of_a_server(name: str, settings: Settings) -> bool:
 
 @cache
 def _names(document: Document) -> frozenset[str]:
-    texts = (_STOCK.joinpath(f"{n}.txt").read_text() for n in ("megatron_core", *_LISTS[document]))
+    texts = (_STOCK.joinpath(f"{n}.txt").read_text() for n in _LISTS[document])
     return frozenset(name for text in texts for name in re.sub("#.*", "", text).split())
 
 

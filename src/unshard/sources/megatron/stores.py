@@ -9,7 +9,7 @@ from typing import Any
 from unshard.containers import torch_zip, zarr
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
-from unshard.containers.tensor import Tensor
+from unshard.containers.tensor import Shape, Tensor
 from unshard.containers.torch_dist import TorchDist
 from unshard.errors import Refusal, some
 from unshard.sources.save_names import RANK_FOLDER
@@ -73,6 +73,10 @@ class Distributed:
     def names(self) -> list[str]:
         return list(self._index.tensor_keys() if self._index else self.folder.names())
 
+    def shape(self, key: str) -> Shape:
+        tensor = self._index.tensor(key) if self._index else zarr.open_array(self.folder / key, key)
+        return tensor.shape
+
     def ranks(self) -> list[RankTensors]:
         held = RankTensors()
         for key in filter(held.wants, self.names()):
@@ -105,6 +109,12 @@ class RankFiles:
     def names(self) -> list[str]:
         states = (state for saved in self._saved.values() for state in _state_dicts(saved))
         return [str(key) for state in states if isinstance(state, dict) for key in state]
+
+    def shape(self, key: str) -> Shape:
+        """Of the first rank's piece."""
+        states = (state for saved in self._saved.values() for state in _state_dicts(saved))
+        held = (state.get(key) for state in states if isinstance(state, dict))
+        return next((t.shape for t in held if isinstance(t, torch_zip.SavedTensor)), ())
 
     def ranks(self, sizes: Parallelism) -> list[RankTensors]:
         ranks = {name: _coordinates(name, sizes) for name in self._saved}
