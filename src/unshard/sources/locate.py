@@ -11,20 +11,13 @@ from unshard.errors import Refusal, some
 from unshard.sources import steps
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
-from unshard.sources.save_names import (
-    LAUNCH,
-    RANK_FOLDER,
-    STEP_FILES,
-    TRACKER,
-    folder_of,
-    iteration_around,
-)
+from unshard.sources.save_names import LAUNCH, RANK_FOLDER, STEP_FILES, folder_of, whole_of
 from unshard.sources.settings import Supplied
 from unshard.sources.t5x import checkpoint as t5x
 from unshard.sources.trainers import runs, slime, swift
 from unshard.sources.unfinished import is_unfinished, is_unfinished_by_a_framework
 
-_PARTS_OF_A_FOLDER = (*STEP_FILES, ".gin", "_METADATA", TRACKER, swift.ARGS)
+_PARTS_OF_A_FOLDER = (*STEP_FILES, ".gin", "_METADATA")
 
 
 def load(source: Place, supplied: Supplied) -> Checkpoint:
@@ -38,14 +31,16 @@ def _load(source: Place, supplied: Supplied) -> Checkpoint:
     if step := runs.step_around(source):
         if step.is_unfinished():
             raise _unfinished(step.place)
-        return _placed(step.trainer.load(step.place, source, supplied), step.place)
+        found = step.trainer.load(step.place, source, supplied)
+        checkpoint = _load_folder(found, supplied) if isinstance(found, Place) else found
+        return _placed(checkpoint, step.place)
     for place in (source, source.parent):
         if is_unfinished_by_a_framework(place):
             raise _unfinished(place)
     if not source.exists():
         raise Refusal(f"{source}, the latest step, is missing. Name another step yourself.")
-    if save := iteration_around(source):
-        return _load(save, supplied)
+    if whole := whole_of(source):
+        return _load(whole, supplied)
     return _placed((_load_folder if source.is_dir() else _load_file)(source, supplied), source)
 
 
@@ -110,8 +105,6 @@ def _load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
     if folder.name in ("weights", "context", "model_weights") and (
         {"context", nemo1.CONFIG} & set(folder.parent.names())
     ):
-        return _load(folder.parent, supplied)
-    if folder.name == "rollout" and (folder.parent / TRACKER).is_file():  # slime's data state
         return _load(folder.parent, supplied)
     if t5x.is_step(folder):
         return t5x.load(folder, supplied)

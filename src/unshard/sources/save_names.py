@@ -7,12 +7,14 @@ from unshard.containers.place import Place
 from unshard.errors import damage
 
 TRACKER = "latest_checkpointed_iteration.txt"
+SWIFT_ARGS = "args.json"
 STEP_FILES = (".distcp", ".metadata", "metadata.json", "common.pt", ".yaml")
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?|tp_rank_(\d+)_pp_rank_(\d+)")
 MEGATRON = re.compile(r"iter_(\d+)")
 T5X = re.compile(r"checkpoint_(\d+)")
 # NeMo makes a folder for each launch of a run, unless it is told to resume.
 LAUNCH = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+")
+SWIFT_LAUNCH = re.compile(r"v\d+-\d{8}-\d{6}")
 UNFINISHED = re.compile(r".*(\.tmp(-\d+)?|\.orbax-checkpoint-tmp.*|-unfinished)")
 # Lightning's names are `key=value` pairs. A metric may be called `train_loss_step`.
 _LIGHTNING = re.compile(r"(step|epoch|consumed_samples)=\d|--\w+=.*\.ckpt$")
@@ -22,7 +24,7 @@ _TWIN_MARKS = re.compile(r"(-last|-v\d+)*(\.nemo|\.ckpt)?$")
 _NOT_A_NAME = re.compile(
     r"(iter|checkpoint)_\d+|release|checkpoints?|state|weights|context|model_weights(\.ckpt)?"
     rf"|model_optim_rng\.pt|model_config\.yaml|config\.gin|{TRACKER}|{RANK_FOLDER.pattern}"
-    rf"|{LAUNCH.pattern}"
+    rf"|{LAUNCH.pattern}|{SWIFT_LAUNCH.pattern}"
 )
 
 
@@ -31,12 +33,14 @@ def folder_of(save: Place) -> Place:
     return save.parent.parent if RANK_FOLDER.fullmatch(save.parent.name) else save.parent
 
 
-def iteration_around(part: Place) -> Place | None:
-    """Megatron's step folder, for one of the things that it saves beside the weights."""
+def whole_of(part: Place) -> Place | None:
+    """The step or the run, for one of the things that are saved beside Megatron's weights."""
     if part.parent.name == "tokenizer":
         part = part.parent
-    is_its_own = part.name in ("tokenizer", "train_state.pt") or part.name.endswith(STEP_FILES)
-    return part.parent if is_its_own and MEGATRON.fullmatch(part.parent.name) else None
+    if part.name in ("tokenizer", "train_state.pt") or part.name.endswith(STEP_FILES):
+        return part.parent if MEGATRON.fullmatch(part.parent.name) else None
+    is_of_slime = part.name == "rollout" and (part.parent / TRACKER).is_file()
+    return part.parent if is_of_slime or part.name in (TRACKER, SWIFT_ARGS) else None
 
 
 def numbered(pattern: re.Pattern[str], run: Place) -> list[tuple[int, str]]:

@@ -107,9 +107,9 @@ def model_name(source: Place) -> str:
         if step.number is None and not step.is_unfinished():
             return save_names.run_name(step.place)  # a copy, which someone has named
         source = step.place.parent
-    elif save := save_names.iteration_around(source):
-        return save_names.run_name(save)
-    elif not runs.steps_in(source := source.parent if source.name == TRACKER else source):
+    elif whole := save_names.whole_of(source):
+        return model_name(whole)
+    elif not runs.steps_in(source):
         return save_names.run_name(source)
     while source.name == "results" or swift.is_launch(source):
         source = source.parent

@@ -12,8 +12,8 @@ from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm
 from unshard.sources.megatron.megatron_lm import Weights
 from unshard.sources.megatron.stock_settings import refuse_other_math
-from unshard.sources.megatron.stores import Distributed, is_distributed
-from unshard.sources.save_names import MEGATRON, TRACKER, numbered
+from unshard.sources.megatron.stores import is_distributed
+from unshard.sources.save_names import MEGATRON, SWIFT_ARGS, SWIFT_LAUNCH, TRACKER, numbered
 from unshard.sources.settings import Settings, Supplied
 from unshard.sources.trainers import reading, transformers_config
 from unshard.sources.trainers.config_rope import SECTIONS, Builder
@@ -28,9 +28,8 @@ from unshard.sources.trainers.trainer import (
     without_weights,
 )
 
-ARGS = "args.json"
 _STEP = re.compile(r"checkpoint-(\d+)")
-_LAUNCH = re.compile(r"v\d+(-\d{8}-\d{6})?")
+_LAUNCH = re.compile(rf"v\d+|{SWIFT_LAUNCH.pattern}")
 _TUNER = ("tuner_type", "train_type")  # in releases 4 and 3
 _BUILDERS = {builder.value: builder for builder in (Builder.MCORE_BRIDGE, Builder.BRIDGE)}
 # These have another meaning in args than in the model's config.
@@ -39,7 +38,7 @@ _NOT_OF_THE_MODEL = ("seq_length", "rope_scaling", "vocab_size")
 
 def is_launch(folder: Place) -> bool:
     """ms-swift makes a folder for each, such as v0-20260101-120000."""
-    return bool(_LAUNCH.fullmatch(folder.name)) and (folder / ARGS).is_file()
+    return bool(_LAUNCH.fullmatch(folder.name)) and (folder / SWIFT_ARGS).is_file()
 
 
 def wrote(args: Mapping[str, Any]) -> bool:
@@ -51,7 +50,7 @@ def _saves(step: Place) -> list[Place]:
 
 
 def _is_step(folder: Place) -> bool:
-    has_args = ARGS in folder.names()
+    has_args = SWIFT_ARGS in folder.names()
     if _STEP.fullmatch(folder.name):
         return has_args or bool(_saves(folder))
     return has_args and len(_saves(folder)) <= 1 and bool(exported(folder))
@@ -67,7 +66,7 @@ def _is_unfinished(step: Place) -> bool:
     if saves[-1].names() == ["common.pt"]:  # all that a run saves which only exports
         return not any(map(exported, _exports(step)))
     # With async_save, the tracker is written before the weights.
-    is_untracked = TRACKER not in names and (step.parent / ARGS).is_file()
+    is_untracked = TRACKER not in names and (step.parent / SWIFT_ARGS).is_file()
     return is_untracked or lacks_index(saves[-1])
 
 
@@ -75,7 +74,7 @@ def _exports(step: Place) -> tuple[Place, Place]:
     return step, step.parent / f"{step.name}-merged"
 
 
-def _load(step: Place, named: Place, supplied: Supplied) -> Checkpoint:
+def _weights(step: Place, named: Place, supplied: Supplied) -> Place:
     saves = _saves(step)
     saves = [save for save in saves if is_within(named, save)] or saves
     if len(saves) > 1:
@@ -83,17 +82,14 @@ def _load(step: Place, named: Place, supplied: Supplied) -> Checkpoint:
         raise Refusal(f"{step} holds several checkpoints: {names}. Name one of them.")
     if not (saves and is_distributed(saves[0])):
         raise without_weights(step, *_exports(step))
-    weights = Distributed(saves[0])
-    if "args" not in weights.common:
-        return megatron_lm.load_distributed(weights, supplied)
-    return load(weights, weights.common, supplied)
+    return saves[0]  # its args tell who wrote it
 
 
 def load(weights: Weights, state: Mapping[str, Any], supplied: Supplied) -> Checkpoint:
     args, step = megatron_lm.read_args(weights, state, supplied), weights.folder.parent
     why = "That is a reward model, a classifier or an embedder. Only language models convert."
     args.require_off("task_type", "causal_lm", why=why)
-    typed = args.beside(_typed(step), ARGS)
+    typed = args.beside(_typed(step), SWIFT_ARGS)
     started_from = args.text("model") or typed.text("model")
     has_more_tokens = any(settings.peek("new_special_tokens") for settings in (args, typed))
 
@@ -122,10 +118,10 @@ def load(weights: Weights, state: Mapping[str, Any], supplied: Supplied) -> Chec
 
 def _typed(step: Place) -> dict[str, Any]:
     """The command line, which has the tokenizer's settings. Only those bear on the output."""
-    if not (step / ARGS).is_file():
+    if not (step / SWIFT_ARGS).is_file():
         return {}
-    values = read_json(step.unnoted() / ARGS)
-    return read_json(step / ARGS) if values.get("new_special_tokens") else values
+    values = read_json(step.unnoted() / SWIFT_ARGS)
+    return read_json(step / SWIFT_ARGS) if values.get("new_special_tokens") else values
 
 
 def _of_a_config(args: Settings, config: Settings) -> Math:
@@ -160,4 +156,4 @@ def _lora(args: Settings, started_from: str | None) -> Lora | None:
     return Lora(args.number("lora_alpha"), args.file, started_from or "", args.flag("use_rslora"))
 
 
-SWIFT = Trainer(_STEP, _is_step, _is_unfinished, _load)
+SWIFT = Trainer(_STEP, _is_step, _is_unfinished, _weights)

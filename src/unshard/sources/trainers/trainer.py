@@ -17,7 +17,8 @@ class Trainer(NamedTuple):
     step_name: re.Pattern[str]  # its group is the step
     is_step: Callable[[Place], bool]  # by its contents, since copies get other names
     is_unfinished: Callable[[Place], bool]
-    load: Callable[[Place, Place, Supplied], Checkpoint]  # the step, and the part that was named
+    # Takes the step, and the part of it that was named. It may give the folder to load instead.
+    load: Callable[[Place, Place, Supplied], Checkpoint | Place]
 
 
 def number_in(step: Place, step_name: re.Pattern[str]) -> int | None:

@@ -7,7 +7,7 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources.megatron.stock_settings import refuse_unknown
-from unshard.sources.settings import Settings
+from unshard.sources.settings import REQUIRED, Settings
 from unshard.sources.trainers import config_rope, model_types
 from unshard.sources.trainers.config_rope import Builder
 from unshard.sources.trainers.model_types import ModelType
@@ -92,6 +92,13 @@ def _integers(config: Settings, names: Mapping[str, str]) -> dict[str, Any]:
     return {ours: config.integer(theirs) for ours, theirs in names.items()}
 
 
+def _require_keys(config: Settings, *keys: str) -> None:
+    """Null is off. For an absent key, the trainer got the default of a Transformers release."""
+    for key in keys:
+        if key not in config.values:
+            config.get(key, REQUIRED)
+
+
 def _layers(config: Settings, kind: ModelType, builder: Builder) -> dict[str, Any]:
     values = _integers(config, SIZES | {"ffn_hidden_size": "intermediate_size"}) | {
         "num_query_groups": config.count("num_key_value_heads") or None,
@@ -115,10 +122,13 @@ def _layers(config: Settings, kind: ModelType, builder: Builder) -> dict[str, An
     if config.count(_EXPERT_COUNT):
         values |= _experts(config, values, builder)
     config.require_off("swiglu_limit", values.get("activation_func_clamp_value"))
+    config.require_off("swiglu_alpha", 1.702)
     return values
 
 
 def _window(config: Settings, kind: ModelType) -> Any:
+    if kind.name == "mistral":
+        _require_keys(config, "sliding_window")
     window = config.count("sliding_window")
     if kind.name == "gpt_oss":
         types = config.peek("layer_types")
@@ -154,6 +164,8 @@ def _experts(config: Settings, layers: dict[str, Any], builder: Builder) -> dict
     config.require_off("mlp_only_layers", why=why)
     for period in ("decoder_sparse_step", "moe_layer_freq"):
         config.require_off(period, 1, why=why)
+    if config.count("n_routed_experts"):
+        _require_keys(config, "routed_scaling_factor", "n_group", "topk_group")
     values = {
         "num_moe_experts": config.count(_EXPERT_COUNT),
         "moe_router_topk": config.integer("num_experts_per_tok"),
