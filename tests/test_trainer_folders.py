@@ -1,14 +1,18 @@
 """Which step a trainer's folder means, under which name, and which steps are left alone."""
 
 import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 
 import unshard
-from tests.support import megatron_writer, services, sources, trainers
+from tests.support import megatron_writer, sources, trainers
 from tests.support.trainers import QWEN3, TRACKER, write
 from unshard.containers.place import open_place
+from unshard.flows import watch
+from unshard.pipeline.params import Params
 from unshard.sources.standing import standing
 from unshard.sources.steps import finished_steps, is_run_folder, model_name
 from unshard.sources.unfinished import is_unfinished
@@ -203,11 +207,28 @@ def test_an_earlier_adapter_gets_a_note(base, tmp_path):
     assert any("iter_0000005" in note for note in unshard.inspect(tmp_path, base=base).notes)
 
 
-@pytest.mark.services
-def test_watching_a_run(prefect_home, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["dist_ckpt", "policy/weights", "step_3", "checkpoint-3", "global_step_3/model"]
+)
+def test_a_megatron_run_may_have_a_trainers_names(name, tmp_path):
+    run = shutil.copytree(trainers.saved_in(QWEN3).parent, tmp_path / name)
+    shutil.copytree(run / "iter_0000000", run / "iter_0000007")
+    write(run / TRACKER, "7")
+    assert unshard.inspect(run).step == 7
+
+
+def test_a_step_in_an_archive(latest, tmp_path):
+    with tarfile.open(tmp_path / "step.tar", "w") as archive:
+        archive.add(latest["verl"], latest["verl"].name)
+    assert unshard.inspect(tmp_path / "step.tar").step == 20
+
+
+@pytest.mark.parametrize(
+    ("source", "chosen"),
+    [("", ["step_20"]), ("step_20/policy/weights", ["weights"]), ("tmp_step_30/policy", [])],
+)
+def test_what_the_watcher_takes(source, chosen, tmp_path):
     trainers.nemo_rl_step(tmp_path / "run", 20)
     trainers.nemo_rl_step(tmp_path / "run", 30).rename(tmp_path / "run/tmp_step_30")
-    write(tmp_path / "params.yaml", "watch: {runs: {grpo: {source: run}}, settle: 0}")
-    ((step, outcome),) = services.look(tmp_path, prefect_home)
-    assert (step, outcome.split()[0]) == ("step_20", "registered")
-    assert [v.tags["training_step"] for v in services.versions(tmp_path, "grpo")] == ["20"]
+    write(tmp_path / "params.yaml", {"watch": {"runs": {"grpo": {"source": f"run/{source}"}}}})
+    assert [Path(step.source).name for step in watch._chosen_steps(Params(tmp_path))] == chosen

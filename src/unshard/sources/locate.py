@@ -28,7 +28,7 @@ def load(source: Place, supplied: Supplied) -> Checkpoint:
 
 
 def _load(source: Place, supplied: Supplied) -> Checkpoint:
-    if step := runs.step_around(source):
+    if source.exists() and (step := runs.step_around(source)):
         if step.is_unfinished():
             raise _unfinished(step.place)
         found = step.trainer.load(step.place, source, supplied)

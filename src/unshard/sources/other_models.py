@@ -32,14 +32,14 @@ _OTHERS = (
 _WRAPPERS = r"((model|module|language_model)\.)*"
 _HEAD = re.compile(rf"{_WRAPPERS}output_layer\.(weight|bias)")
 _EMBEDDING = re.compile(rf"{_WRAPPERS}embedding\.word_embeddings\.weight")
-_VALUE_HEAD = re.compile(r"\b(rm|v|value|reward)_head\.|GPT(Reward|Critic)Model")
+_VALUE_HEAD = re.compile(r"\b(rm|v|value|reward)_head(?=\.)")
 _FEWEST_TOKENS_FOR_EACH_LABEL = 8  # a head that is merely of another vocabulary has more rows
 
 
-def value_head(holder: str = "This") -> Refusal:
+def value_head(holder: str = "This", name: str = "") -> Refusal:
     return Refusal(
-        f"{holder} is a critic, a reward model or a classifier: it has a value head in place of "
-        "one that predicts tokens. Only language models convert, such as the actor of an RL run."
+        f"{holder} is a critic, a reward model or a classifier. A language model has no place "
+        f"for its value head{name and f', {name}'}. Convert the actor, or the model that generates."
     )
 
 
@@ -56,8 +56,8 @@ def refuse_by_tensors(names: list[str], shape_of: Callable[[str], Shape]) -> Non
 
 def refuse_by_name(names: Iterable[str]) -> None:
     text = "\n".join(names)
-    if _VALUE_HEAD.search(text):
-        raise value_head()
+    if head := _VALUE_HEAD.search(text):
+        raise value_head(name=head[0])
     for pattern, what, why in _OTHERS:
         if re.search(pattern, text):
             raise Refusal(f"This is {what}. It does not convert: {why}.")

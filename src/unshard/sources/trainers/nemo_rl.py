@@ -10,6 +10,7 @@ from unshard.sources import other_models
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm
 from unshard.sources.megatron.stores import Distributed
+from unshard.sources.save_names import MEGATRON, numbered
 from unshard.sources.settings import Supplied
 from unshard.sources.trainers import reading
 from unshard.sources.trainers.trainer import (
@@ -27,11 +28,12 @@ _SAVE, _PROGRESS = "iter_0000000", "training_info.json"
 
 def _is_step(folder: Place) -> bool:
     names = folder.names()
-    if "policy" in names:
-        return bool(_STEP.fullmatch(folder.name)) or (folder / "policy" / "weights").is_dir()
     if _IN_PROGRESS.fullmatch(folder.name):
-        return bool({"config.yaml", _PROGRESS} & set(names))
-    return {"weights", "tokenizer"} <= set(names) and (folder / "weights" / _SAVE).is_dir()
+        return bool({"policy", "config.yaml", _PROGRESS} & set(names))
+    if "policy" in names:
+        return bool(_STEP.fullmatch(folder.name)) or _PROGRESS in names
+    is_like_a_policy = {"weights", "tokenizer"} <= set(names)
+    return is_like_a_policy and numbered(MEGATRON, folder / "weights") == [(0, _SAVE)]
 
 
 def _is_unfinished(step: Place) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
-from unshard.errors import Refusal, some
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm
 from unshard.sources.megatron.megatron_lm import Weights
@@ -23,7 +22,6 @@ from unshard.sources.trainers.trainer import (
     PEFT_CONFIG,
     Trainer,
     exported,
-    is_within,
     lacks_index,
     without_weights,
 )
@@ -52,8 +50,10 @@ def _saves(step: Place) -> list[Place]:
 def _is_step(folder: Place) -> bool:
     has_args = SWIFT_ARGS in folder.names()
     if _STEP.fullmatch(folder.name):
-        return has_args or bool(_saves(folder))
-    return has_args and len(_saves(folder)) <= 1 and bool(exported(folder))
+        is_like_one = has_args or bool(_saves(folder))
+    else:
+        is_like_one = has_args and bool(exported(folder))
+    return is_like_one and len(_saves(folder)) <= 1  # with more, it is a run
 
 
 def _is_unfinished(step: Place) -> bool:
@@ -76,10 +76,6 @@ def _exports(step: Place) -> tuple[Place, Place]:
 
 def _weights(step: Place, named: Place, supplied: Supplied) -> Place:
     saves = _saves(step)
-    saves = [save for save in saves if is_within(named, save)] or saves
-    if len(saves) > 1:
-        names = some([save.name for save in saves])
-        raise Refusal(f"{step} holds several checkpoints: {names}. Name one of them.")
     if not (saves and is_distributed(saves[0])):
         raise without_weights(step, *_exports(step))
     return saves[0]  # its args tell who wrote it

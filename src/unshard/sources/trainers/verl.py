@@ -31,16 +31,19 @@ _STEP = re.compile(r"global_step_(\d+)")
 _MANIFEST = "ckpt_contents.json"
 _DUMP = "transformer_config.json"  # of the config that Megatron ran with
 _LORA_FACTS = "lora_train_meta.json"
-_OWN_NAMES = {"dist_ckpt", _MANIFEST, _DUMP}
 _OF_A_PROVIDER = {"position_embedding_type", "share_embeddings_and_output_weights", "seq_length"}
 
 
 def _is_step(folder: Place) -> bool:
     names = set(folder.names())
-    if _STEP.fullmatch(folder.name) and names & {"actor", "critic", "huggingface"}:
+    if _STEP.fullmatch(folder.name) and names & {"actor", "critic", "huggingface", "dist_ckpt"}:
         return True
-    roles = [folder / name for name in ("actor", "model") if name in names]
-    return any(_OWN_NAMES & set(place.names()) for place in (folder, *roles))
+    own = set((folder / "actor").names()) if "actor" in names else names
+    has_settings = bool(own & {_DUMP, "huggingface"})
+    if _MANIFEST in own or (has_settings and "dist_ckpt" in own):
+        return True
+    is_likely = "model" in own and (has_settings or bool(_STEP.fullmatch(folder.name)))
+    return is_likely and (_actor(folder) / "model" / "dist_ckpt").is_dir()
 
 
 def _actor(step: Place) -> Place:
