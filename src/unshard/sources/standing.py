@@ -38,7 +38,9 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
         finished = steps.finished_steps(folder)
     listed = next((step for step in finished if step.place == save), None)
     position = listed.position if listed else Position() if step is None else Position(step)
-    if not (listed or save_names.is_save(save.name) or save.name in _steps_beside(save)):
+    of_a_trainer = runs.step_around(save)
+    is_numbered = of_a_trainer is not None and of_a_trainer.number is not None
+    if not (listed or is_numbered or save_names.is_save(save.name)):
         # What lies beside it is not its run.
         return Standing(Run(str(save), {}), save.name, position)
     run = Run(str(folder), _positions(finished), not source.path.startswith(save.path))
@@ -47,12 +49,6 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
 
 def named_run(finished: list[Step]) -> Run:
     return Run(str(_run_folder(finished[-1].place)), _positions(finished), is_named=True)
-
-
-def _steps_beside(save: Place) -> list[str]:
-    with suppress(Refusal, OSError):
-        return [step.place.name for step in runs.steps_in(save.parent).values()]
-    return []
 
 
 def _positions(finished: list[Step]) -> dict[str, Position]:

@@ -103,17 +103,23 @@ def is_run_folder(place: Place) -> bool:
 
 def model_name(source: Place) -> str:
     """The same for every step of a run, and for every part of a step."""
+    with suppress(Refusal, OSError):  # converting it will tell what is wrong, or try again
+        source = _named_folder(source)
+    return save_names.run_name(source)
+
+
+def _named_folder(source: Place) -> Place:
     if step := runs.step_around(source):
         if step.number is None and not step.is_unfinished():
-            return save_names.run_name(step.place)  # a copy, which someone has named
+            return step.place  # a copy, which someone has named
         source = step.place.parent
     elif whole := save_names.whole_of(source):
-        return model_name(whole)
+        return _named_folder(whole)
     elif not runs.steps_in(source):
-        return save_names.run_name(source)
+        return source
     while source.name == "results" or swift.is_launch(source):
         source = source.parent
-    return save_names.run_name(source)
+    return source
 
 
 def lightning_step(state: object, name: str) -> int | None:
