@@ -43,6 +43,10 @@ class Case:
         return "--transformer-impl transformer_engine" in self.flags
 
     @property
+    def with_fsdp(self) -> bool:
+        return "--use-megatron-fsdp" in self.flags
+
+    @property
     def is_t5(self) -> bool:
         return "--decoder-seq-length" in self.flags
 

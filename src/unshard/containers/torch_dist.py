@@ -11,6 +11,7 @@ from typing import Any
 from unshard.containers import limits, torch_zip
 from unshard.containers.blob import Blob
 from unshard.containers.place import Place, is_remote
+from unshard.containers.quantized import refuse_if_quantized
 from unshard.containers.storage import Storage
 from unshard.containers.tensor import Chunk, Shape, Tensor
 from unshard.containers.torch_zip import SavedTensor
@@ -38,8 +39,11 @@ class TorchDist:
     def tensor_keys(self) -> list[str]:
         return [key for key, entry in self._entries.items() if entry]
 
+    def has_object(self, key: str) -> bool:
+        return (key, None) in self._items
+
     def saved_object(self, key: str) -> Any:
-        return torch_zip.load(self._item(key, None)) if (key, None) in self._items else None
+        return torch_zip.load(self._item(key, None)) if self.has_object(key) else None
 
     def tensor(self, key: str) -> Tensor:
         with parsing(self._index.name):
@@ -92,6 +96,7 @@ class _ItemReader:
                     )
 
         saved = torch_zip.load(item)
+        refuse_if_quantized(saved, self._key)
         if not isinstance(saved, SavedTensor) or (saved.dtype, saved.shape) != (self._dtype, sizes):
             raise damage(item.name, f"a chunk of {self._key} is not what .metadata describes")
         chunk = saved.open(self._key).chunks[0]._replace(origin=origin)

@@ -16,6 +16,7 @@ class Inert:
     pickled_name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
+    maker: "Inert | None" = None  # of what a call returned
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
         self = super().__new__(cls)
@@ -26,7 +27,9 @@ class Inert:
         self.state = state
 
     def __call__(self, *arguments: Any, **_: Any) -> "Inert":
-        return Inert(*arguments)
+        made = Inert(*arguments)
+        made.maker = self
+        return made
 
     def _ignore(self, *_: Any) -> None:
         """Pickle fills subclasses of dict, list and set through these."""

@@ -28,6 +28,12 @@ _OTHERS = (
         "a LongT5",
         "unshard has no reference for its local and transient-global attention",
     ),
+    (
+        r"\.layernorm_(qkv|mlp)\.",
+        "a model of Transformer Engine's whole layers (layernorm_qkv, layernorm_mlp)",
+        "that layer ignores settings such as rope, the norm's kind and the activation, so the "
+        "config does not show its math",
+    ),
 )
 _WRAPPERS = r"((model|module|language_model)\.)*"
 _HEAD = re.compile(rf"{_WRAPPERS}output_layer\.(weight|bias)")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from unshard.sources.megatron import core_t5, gpt_model
 from unshard.sources.megatron.gpt_model import Positions
+from unshard.sources.megatron.stores import FSDP_FORMATS
 from unshard.sources.model import Activation, Model
 from unshard.sources.ops import rope
 from unshard.sources.ops.base import Basics
@@ -37,7 +38,9 @@ def refuse_other_layers(args: Settings) -> None:
     args.require_off(
         "spec", *_STOCK_SPECS, why="That is a custom layer, whose math no setting shows."
     )
-    args.require_off("ckpt_format", "torch", "torch_dist", "zarr", why="It cannot be read.")
+    args.require_off(
+        "ckpt_format", "torch", "torch_dist", "zarr", *FSDP_FORMATS, why="It cannot be read."
+    )
 
 
 def read_model(args: Settings, release: Release, is_t5: bool) -> Model:

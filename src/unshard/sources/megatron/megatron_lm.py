@@ -12,6 +12,7 @@ from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import (
     arguments,
     core_t5,
+    fsdp,
     generation_defaults,
     megatron_tokenizer,
     provider,
@@ -100,9 +101,9 @@ def read_math(
 
 
 def _release(weights: Weights, args: Mapping[str, Any], has_run_config: bool) -> arguments.Release:
-    if isinstance(weights, Distributed):
+    if isinstance(weights, Distributed) and not weights.is_fsdp:
         return arguments.Release(weights.has_common_item, has_run_config)
-    # Files for each rank do not show whether they are from 0.16 to 0.18 or from 0.19.
+    # The other formats do not show whether they are from 0.16 to 0.18 or from 0.19.
     is_from_0_16 = "layernorm_epsilon" in args and "norm_epsilon" not in args
     return arguments.Release(has_run_config or (None if is_from_0_16 else False), has_run_config)
 
@@ -132,6 +133,9 @@ def finish(
     unknown = unknown + refuse_unknown(settings, "megatron_lm" if has_args else "model_config")
     settings.finish()
     ranks = weights.ranks(sizes) if isinstance(weights, RankFiles) else weights.ranks()
+    if isinstance(weights, Distributed) and weights.is_fsdp:
+        fsdp.interpret(ranks[0], settings, model)
+        settings.causes.refuse_if_any()
     if model.kind == "encoder-decoder":
         model = zero_biases.drop(model, ranks)
         tokenizer = replace(tokenizer, decoder_start="bos")

@@ -42,12 +42,14 @@ def name_tensors(
             (owner, _modules(block.op, packings[str(owner.stack)]))
         )
 
+    joined = {name: count for rank in ranks for name, count in rank.joined_ranks.items()}
     for key, pieces in gathered.items():
         found: dict[Role, Parameter] = {}
         if key in outside:
             found = {outside[key][0]: Parameter(pieces, outside[key][1])}
         elif match := _LAYER.fullmatch(key):
-            found = _in_layer(match[3], pieces, layers[match[1], int(match[2])])
+            shares = len(pieces) * joined.get(pieces[0].name, 1)
+            found = _in_layer(match[3], pieces, shares, layers[match[1], int(match[2])])
         if not found:
             inventory.unplaced.append(pieces)
         for role, parameter in found.items():
@@ -67,26 +69,27 @@ def _modules(op: MegatronOp, packing: Packing) -> dict[str, Module]:
 
 
 def _in_layer(
-    key: str, pieces: list[Tensor], blocks: list[tuple[Owner, dict[str, Module]]]
+    key: str, pieces: list[Tensor], shares: int, blocks: list[tuple[Owner, dict[str, Module]]]
 ) -> dict[Role, Parameter]:
     split = _WEIGHT_OR_BIAS.fullmatch(key)
     for owner, modules in blocks:
         if key in modules:
-            return _parameters(owner, modules[key], pieces, modules[key].is_bias)
+            return _parameters(owner, modules[key], pieces, shares, modules[key].is_bias)
         if split and split[1] in modules:
-            return _parameters(owner, modules[split[1]], pieces, is_bias=split[2] == "bias")
+            return _parameters(owner, modules[split[1]], pieces, shares, is_bias=split[2] == "bias")
     return {}
 
 
 def _parameters(
-    owner: Owner, module: Module, pieces: list[Tensor], is_bias: bool
+    owner: Owner, module: Module, pieces: list[Tensor], shares: int, is_bias: bool
 ) -> dict[Role, Parameter]:
+    """`shares` is the number of ranks that each fused their own rows."""
     arrangement = module.arrangement
     is_whole = len(pieces) > 1 and pieces[0].shape[:1] == (sum(module.sizes),)
     if (is_whole and module.may_be_copied) or (is_bias and arrangement is Arrangement.COLUMNS):
         arrangement = Arrangement.COPIES
     owner = Owner(owner.stack, owner.layer, owner.block, module.expert)
-    fusions = _fusions(module.sizes, module.groups or len(pieces), len(module.parts))
+    fusions = _fusions(module.sizes, module.groups or shares, len(module.parts))
     return {
         Role(owner, part, is_bias): Parameter(pieces, arrangement, fusion)
         for part, fusion in zip(module.parts, fusions, strict=True)
@@ -118,7 +121,7 @@ def _gather(
                     layers[stack] = max(layers[stack], index + 1)
                     if expert := _EXPERT.search(rest):
                         rest = _EXPERT.sub(str(first_expert + int(expert[0])), rest)
-                        position %= sizes.expert_tensor or sizes.tensor
+                        position = sizes.expert_piece(rank)
                     key = f"{stack}.layers.{earlier_layers[stack] + index}.{rest}"
                 kept = found[key].setdefault(position, tensor)
                 if kept is not tensor:

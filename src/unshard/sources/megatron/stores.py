@@ -9,14 +9,20 @@ from typing import Any
 from unshard.containers import torch_zip, zarr
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
+from unshard.containers.quantized import refuse_if_quantized
 from unshard.containers.tensor import Shape, Tensor
 from unshard.containers.torch_dist import TorchDist
 from unshard.errors import Refusal, some
 from unshard.sources.save_names import RANK_FOLDER
 from unshard.sources.settings import section
 
-_TRAINING_STATE = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state_machine_state")
+_TRAINING_STATE = re.compile(
+    r"(chained_\d+\.)*optimizer\.|opt_param_scheduler\.|rng_state|rerun_state_machine"
+)
 _PREDICTION_LAYER = re.compile(r"((model|module)\.)*mtp\.")
+_FSDP_STATE = ("args", "iteration", "checkpoint_version")  # each is an item of its own
+_COMMON_ITEM = "common_state/shard_0_1"
+FSDP_FORMATS = ("fsdp_dtensor", "torch_dcp")
 MULTI_TOKEN_PREDICTION = "multi-token prediction, which the logits do not depend on"
 
 
@@ -29,6 +35,8 @@ class RankTensors:
     expert_rank: int = 0
     tensors: dict[str, Tensor] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    # By key: of how many ranks a tensor holds the pieces, end to end.
+    joined_ranks: dict[str, int] = field(default_factory=dict)
 
     def wants(self, key: str) -> bool:
         """Notes the keys that are not part of the model, which are then never opened."""
@@ -48,6 +56,11 @@ class Parallelism:
     expert: int = 1
     expert_tensor: int | None = None
 
+    def expert_piece(self, rank: RankTensors) -> int:
+        """Experts count the same processes anew: by their own pieces first, then by expert rank."""
+        pieces = self.expert_tensor or self.tensor
+        return (rank.tensor_rank - rank.expert_rank * pieces) % self.tensor % pieces
+
 
 def is_distributed(folder: Place) -> bool:
     return any(n in ("metadata.json", ".metadata") or n.endswith(".distcp") for n in folder.names())
@@ -56,6 +69,33 @@ def is_distributed(folder: Place) -> bool:
 class Distributed:
     def __init__(self, folder: Place) -> None:
         self.folder = folder
+        self.has_common_item = False
+        self._index: TorchDist | None
+        self.common: dict[str, Any]
+        has_items = any(name.endswith(".distcp") for name in folder.names())
+        if has_items and not any((folder / n).exists() for n in ("metadata.json", "common.pt")):
+            self._open_fsdp()
+        else:
+            self._open_sharded()
+
+    def _open_fsdp(self) -> None:
+        """torch's own format, with no file of Megatron's to describe it."""
+        self._index = index = TorchDist(self.folder)
+        if index.has_object(_COMMON_ITEM):  # torch_dist after all, less a file
+            return self._open_sharded()
+        self.common = {key: index.saved_object(key) for key in _FSDP_STATE if index.has_object(key)}
+        if not self.common:
+            raise Refusal(
+                f"{self.folder} is a distributed checkpoint of torch with nothing of Megatron's: "
+                "either another trainer saved it, or metadata.json and common.pt are missing."
+            )
+        args = getattr(self.common.get("args"), "state", None)
+        stated = args.get("ckpt_format") if isinstance(args, dict) else None
+        self.backend = stated if stated in FSDP_FORMATS else FSDP_FORMATS[0]
+        return None
+
+    def _open_sharded(self) -> None:
+        folder = self.folder
         self.backend = read_json(folder / "metadata.json").get("sharded_backend")
         if self.backend not in ("torch_dist", "zarr"):
             raise Refusal(
@@ -63,12 +103,16 @@ class Distributed:
             )
         self._index = TorchDist(folder) if self.backend == "torch_dist" else None
         # From megatron-core 0.19 the common state is an item, no longer a file.
-        item = self._index and self._index.saved_object("common_state/shard_0_1")
+        item = self._index and self._index.saved_object(_COMMON_ITEM)
         self.has_common_item = bool(item)
         common = item[0] if item and isinstance(item, list) else item or {}
         if not item and (folder / "common.pt").exists():
             common = torch_zip.load((folder / "common.pt").blob())
         self.common = section(common, f"The common state in {folder}")
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.backend in FSDP_FORMATS
 
     def names(self) -> list[str]:
         return list(self._index.tensor_keys() if self._index else self.folder.names())
@@ -125,12 +169,21 @@ class RankFiles:
                 # Virtual stages go round the pipeline ranks.
                 held = RankTensors(tensor_rank, virtual * sizes.pipeline + stage, expert_rank)
                 for key, value in section(state, f"The model in {self._files[name]}").items():
+                    full_name = f"{name}/{key}" if name else key
                     if isinstance(value, torch_zip.SavedTensor) and held.wants(key):
-                        held.tensors[key] = value.open(f"{name}/{key}" if name else key)
+                        held.tensors[key] = value.open(full_name)
+                    elif "_extra_state" not in key:
+                        refuse_if_quantized(value, full_name)
                 found.append(held)
         return found
 
     def _require_all(self, found: set[tuple[int, int, int]], sizes: Parallelism) -> None:
+        if (sizes.expert_tensor or 0) > sizes.tensor:
+            raise Refusal(
+                f"expert_tensor_parallel_size is {sizes.expert_tensor}, above the tensor parallel "
+                f"size of {sizes.tensor}. Megatron then gives several ranks' files one name, so "
+                "part of each expert was never saved. Only --ckpt-format torch_dist keeps it all."
+            )
         counts = (sizes.tensor, sizes.pipeline, sizes.expert)
         said = "tensor parallel {}, pipeline parallel {} and expert parallel {}".format(*counts)
         if sizes.expert_tensor not in (None, sizes.tensor):

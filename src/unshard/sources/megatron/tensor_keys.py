@@ -125,7 +125,7 @@ def _unstack(tensor: Tensor, numbers: Sequence[int]) -> list[tuple[int, Tensor]]
 
 
 def _with_halves_joined(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`singleton_local_shards` saves the gate rows as `..._w` and the up rows as `..._v`."""
+    """FSDP and `singleton_local_shards` save the gate rows as `..._w` and the up rows as `..._v`."""
     for key, tensor in tensors.items():
         stem, half = key[:-2], key[-2:]
         gate, up = tensors.get(f"{stem}_w"), tensors.get(f"{stem}_v")
@@ -134,5 +134,5 @@ def _with_halves_joined(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tenso
         elif (gate.shape, gate.dtype) != (up.shape, up.dtype):
             raise Refusal(f"{gate.name} and {up.name} differ in shape or dtype.")
         elif half == "_w":
-            rows = len(gate.shape) - (2 if stem.endswith("weight") else 1)
+            rows = len(gate.shape) - (2 if re.search(r"weight\d*$", stem) else 1)
             yield stem, concatenate([gate, up], rows)
