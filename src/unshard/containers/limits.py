@@ -7,6 +7,7 @@ CONFIG_BYTES = 16 << 20  # YAML and gin
 NESTING = 100
 CONFIG_VALUES = 1_000_000  # with YAML aliases expanded
 ENTRIES = 2_000_000  # tensors, chunks, or members of an archive
+SPECIAL_TOKENS = 100_000  # sentinels, or tiktoken's special ids
 UNPACKED_CHUNK_BYTES = 64 << 30
 ARCHIVE_RATIO = 200  # weights hardly compress; this applies beyond the allowance below
 ARCHIVE_ALLOWANCE = 256 << 20

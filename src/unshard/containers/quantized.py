@@ -18,6 +18,6 @@ def refuse_if_quantized(value: object, name: str) -> None:
         if re.search(pattern, names, re.IGNORECASE):
             raise Refusal(
                 f"{name} is an {kind} tensor of Transformer Engine, as {kind.lower()}_param_gather "
-                f"keeps them. {kind} weights do not convert. Load the run in a current Megatron and "
-                "save it with --ckpt-format torch_dist, which stores them in 16 bits."
+                f"keeps them. {kind} weights do not convert. Load the run in a current Megatron "
+                "and save it with --ckpt-format torch_dist, which stores them in 16 bits."
             )

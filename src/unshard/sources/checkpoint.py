@@ -7,6 +7,7 @@ from unshard.containers.place import Place, stays_inside
 from unshard.containers.tensor import Tensor
 from unshard.sources.model import Model
 from unshard.sources.roles import EMBEDDING, Parameter, Role
+from unshard.sources.tiktoken_settings import Tiktoken
 
 
 @dataclass
@@ -23,14 +24,26 @@ class Inventory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Spacing:
+    """The options of NeMo's and Megatron's wrapper around sentencepiece."""
+
+    keeps_extra_spaces: bool = False
+    trimmed_piece: str | None = None  # dropped where it opens a text between two special tokens
+
+
+@dataclass(frozen=True, kw_only=True)
 class TokenizerSource:
     """How the training run turned text into ids."""
 
-    kind: Literal["sentencepiece", "transformers", "gpt2", "wordpiece", "bytes"] | None = None
+    kind: (
+        Literal["sentencepiece", "transformers", "gpt2", "wordpiece", "bytes", "tiktoken"] | None
+    ) = None
     named: str | None = None  # what the config calls it; suggested to the user, never followed
     packed: tuple[Place, ...] = ()  # a file or folder; for gpt2, the vocabulary and the merges
     obstacle: str | None = None  # why the packed files cannot be used
     lowercase: bool = False
+    tiktoken: Tiktoken | None = None
+    spacing: Spacing = field(default_factory=Spacing)
     additions: Literal["none", "sentinels", "nemo-t5", "megatron", "seqio"] = "none"
     extra_tokens: tuple[str, ...] = ()  # appended before the additions
     named_tokens: dict[str, str] = field(default_factory=dict)  # bos, eos or pad -> token

@@ -6,11 +6,9 @@ from unshard.tokenizer.sentencepiece_export import SPACE
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
 from unshard.tokenizer.vocabulary import Vocabulary
 
-MOST_SENTINELS = 100_000
-
 
 def apply(vocabulary: Vocabulary, source: TokenizerSource) -> None:
-    limits.enforce("The tokenizer", "sentinels", source.sentinels, MOST_SENTINELS)
+    limits.enforce("The tokenizer", "sentinels", source.sentinels, limits.SPECIAL_TOKENS)
     for token in source.extra_tokens:
         vocabulary.append(token)
     vocabulary.roles |= source.named_tokens

@@ -20,6 +20,7 @@ SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "added_tokens.json")  
 class SourceTokenizer:
     def __init__(self, vocabulary: Vocabulary, source: TokenizerSource) -> None:
         additions.apply(vocabulary, source)
+        vocabulary.finish(source.spacing)
         pad = source.default_ids.get("pad")
         if pad is not None and vocabulary.role_id("pad") != pad:
             vocabulary.roles["pad"] = vocabulary.tokens()[pad]  # T5X ignores what the file says
@@ -56,7 +57,8 @@ class SourceTokenizer:
         texts = [*AWKWARD_TEXTS, *(f"the {sentinel} walks in {sentinel}" for sentinel in marked)]
         appended = self.vocabulary.appended + self._typed_specials()
         texts += [f"one {token} two{token}three" for token in appended[:8] + appended[8:][-8:]]
-        return [(text, self.vocabulary.encode(text)) for text in texts]
+        restated = filter(self.vocabulary.is_restated, texts + self.vocabulary.own_texts)
+        return [(text, self.vocabulary.encode(text)) for text in restated]
 
     def _typed_specials(self) -> list[str]:
         """A Transformers tokenizer finds its added tokens in a text, as chat templates need."""
@@ -73,9 +75,9 @@ class SourceTokenizer:
 
     def decodings(self) -> list[tuple[list[int], str]]:
         """Ids, with their text. What stands for an unknown token is left to each class."""
-        unknown, tokenizer = self.vocabulary.role_id("unk"), self.vocabulary.build()
-        plain = (ids for _, ids in self.samples[: len(AWKWARD_TEXTS)] if unknown not in ids)
-        return [(ids, tokenizer.decode(ids, skip_special_tokens=False)) for ids in plain]
+        unknown = self.vocabulary.role_id("unk")
+        plain = [ids for text, ids in self.samples if text in AWKWARD_TEXTS and unknown not in ids]
+        return list(zip(plain, self.vocabulary.decode(plain), strict=True))
 
     def surrounding(self) -> tuple[list[int], list[int]]:
         """The ids that a plain `tokenizer(text)` puts before and after the text's own."""

@@ -10,6 +10,7 @@ from unshard.privacy import telemetry_off
 from unshard.sources.checkpoint import TokenizerSource
 from unshard.tokenizer import carried, fast, spaced_tokens, transformers_folder
 from unshard.tokenizer.sentencepiece_file import SentencePieceFile
+from unshard.tokenizer.tiktoken_file import TiktokenFile, is_tiktoken
 from unshard.tokenizer.vocabulary import Vocabulary
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.model)(?<!\.json)(?<!\.txt)")
@@ -64,6 +65,13 @@ def _locate(given: str, inputs: Inputs) -> Place:
 def _open(place: Place, source: TokenizerSource, is_packed: bool) -> Vocabulary:
     if place.is_dir():
         return _open_folder(place, source, is_packed)
+    if is_tiktoken(place) or (is_packed and source.kind == "tiktoken"):
+        if not source.tiktoken:
+            raise Refusal(
+                f"{place} is a tiktoken vocabulary. The checkpoint does not give the pattern and "
+                "the special tokens that go with it, so pass a Transformers tokenizer instead."
+            )
+        return TiktokenFile(place, source.tiktoken)
     if place.name.endswith("tokenizer.json"):
         return transformers_folder.read(place.parent, place.name)
     if place.name.endswith((".json", "merges.txt")):
@@ -82,6 +90,10 @@ def _open_folder(folder: Place, source: TokenizerSource, is_packed: bool) -> Voc
             raise Refusal(f"{folder} holds several vocabularies: {some(found)}. Name one.")
         return folder / found[0] if found else None
 
+    if source.kind == "tiktoken":
+        lists = [name for name in names if is_tiktoken(folder / name)]
+        if lists and (file := only(*lists)):
+            return _open(file, source, is_packed)
     # A Megatron run that read the sentencepiece file never saw what Transformers adds to it.
     wants_model = source.kind == "sentencepiece" and source.additions != "seqio"
     is_transformers = "tokenizer.json" in names or carried.CONFIG in names

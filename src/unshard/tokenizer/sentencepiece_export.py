@@ -4,6 +4,7 @@ There is no pre-tokenizer that splits words: like sentencepiece, the model sees 
 """
 
 import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -15,7 +16,13 @@ _SENTINEL = re.compile(rf"{SPACE}<extra_id_\w+>")
 _NEVER = -1e4  # the score of pieces that text must not spell its way into
 
 
-def to_tokenizer(proto: Any, appended: list[str]) -> Tokenizer:
+def to_tokenizer(
+    proto: Any,
+    appended: list[str],
+    normalizer: normalizers.Normalizer | None = None,
+    normalized: Collection[str] = (),
+) -> Tokenizer:
+    """The `normalized` tokens are looked for only after `normalizer` has seen the text."""
     pieces = [(piece.piece, piece.score, piece.type) for piece in proto.pieces]
     sentinels = _take_sentinels(pieces) if proto.normalizer_spec.add_dummy_prefix else []
     unknown = next(index for index, piece in enumerate(pieces) if piece[2] == _KIND.UNKNOWN)
@@ -24,7 +31,7 @@ def to_tokenizer(proto: Any, appended: list[str]) -> Tokenizer:
         tokenizer = Tokenizer(models.Unigram(_scores(pieces), unknown, byte_fallback))
     else:
         tokenizer = _bpe(pieces, pieces[unknown][0], byte_fallback)
-    tokenizer.normalizer = _normalizer(proto.normalizer_spec)
+    tokenizer.normalizer = _normalizer(proto.normalizer_spec) if normalizer is None else normalizer
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if proto.normalizer_spec.add_dummy_prefix:
         steps.append(decoders.Strip(" ", left=1))
@@ -33,9 +40,18 @@ def to_tokenizer(proto: Any, appended: list[str]) -> Tokenizer:
     control = [text for text, _, kind in pieces if kind in (_KIND.CONTROL, _KIND.UNKNOWN)]
     tokenizer.add_tokens([AddedToken(text, special=True, normalized=True) for text in sentinels])
     tokenizer.add_tokens(
-        [AddedToken(t, special=True, normalized=False) for t in control + appended]
+        [AddedToken(t, special=True, normalized=t in normalized) for t in control + appended]
     )
     return tokenizer
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern, for Python and for the tokenizers library alike."""
+    return f"(?:{_alternatives(texts) or '(?!)'})"
+
+
+def _alternatives(texts: Iterable[str]) -> str:
+    return "|".join(re.sub(r"([!-/:-@\[-^`{-~])", r"\\\1", text) for text in texts)
 
 
 def _take_sentinels(pieces: list[tuple[str, float, int]]) -> list[str]:
@@ -69,8 +85,7 @@ def _bpe(pieces: list[tuple[str, float, int]], unknown: str, byte_fallback: bool
     options = {"fuse_unk": True, "byte_fallback": byte_fallback, "ignore_merges": bool(whole)}
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, **options))
     if whole:
-        pattern = "|".join(re.sub(r"([!-/:-@\[-^`{-~])", r"\\\1", text) for text in whole)
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_alternatives(whole)), "isolated")
     return tokenizer
 
 

@@ -1,6 +1,5 @@
 """A sentencepiece model, with the tokens that NeMo, Megatron-LM or seqio append to it."""
 
-import re
 from collections.abc import Iterable
 
 from sentencepiece import SentencePieceProcessor
@@ -8,7 +7,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import Tokenizer
 
 from unshard.errors import Refusal
-from unshard.tokenizer import sentencepiece_export
+from unshard.sources.checkpoint import Spacing
+from unshard.tokenizer import sentencepiece_export, spacing_export
+from unshard.tokenizer.spacing import SpacedReader
 from unshard.tokenizer.vocabulary import Vocabulary
 
 
@@ -31,6 +32,7 @@ class SentencePieceFile(Vocabulary):
         self.sentencepiece = data, len(self._processor)
         self._new_ids: dict[str, int] = {}
         self._respelled: dict[str, int] = {}
+        self.finish(Spacing())
 
     @property
     def size(self) -> int:
@@ -58,20 +60,25 @@ class SentencePieceFile(Vocabulary):
         """seqio's way: the pieces become part of the model, and text is not cut at them."""
         for piece in pieces:
             self._proto.pieces.add(piece=piece, score=0, type=ModelProto.SentencePiece.USER_DEFINED)
-        del self._processor  # first, since one of 250,000 pieces takes 50 MB
+        del self._reader, self._processor  # first, since one of 250,000 pieces takes 50 MB
         self._processor = SentencePieceProcessor(model_proto=self._proto.SerializeToString())
 
+    def finish(self, spacing: Spacing) -> None:
+        specials = {token: self.id_of(token) or 0 for token in self.appended}
+        self._reader = reader = SpacedReader(self._processor, specials, spacing)
+        self.own_texts = reader.texts()
+        self.carried.notes.extend(reader.differences())
+
     def encode(self, text: str) -> list[int]:
-        # The frameworks cut the text at appended tokens, and encode each part alone.
-        tokens = "|".join(map(re.escape, sorted(self.appended, key=len, reverse=True)))
-        ids: list[int] = []
-        for position, part in enumerate(re.split(f"({tokens})", text) if tokens else [text]):
-            index = self.id_of(part) if position % 2 else None
-            ids += self._processor.encode(part) if index is None else [index]
-        return ids
+        return self._reader.read(text).ids
+
+    def is_restated(self, text: str) -> bool:
+        return self._reader.read(text).is_restated
 
     def tokens(self) -> list[str]:
         return [piece.piece for piece in self._proto.pieces] + list(self._new_ids)
 
     def build(self) -> Tokenizer:
+        if self._reader.keeps_spaces or self._reader.lone_space:
+            return spacing_export.to_tokenizer(self._proto, self.appended, self._reader)
         return sentencepiece_export.to_tokenizer(self._proto, self.appended)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from tokenizers import Tokenizer, processors
 
+from unshard.sources.checkpoint import Spacing
 from unshard.tokenizer.carried import Carried
 
 INPUT_NAMES = ["input_ids", "attention_mask"]
@@ -34,6 +35,7 @@ class Vocabulary(ABC):
         self.sentencepiece: tuple[bytes, int] | None = None  # the file, and how many ids it has
         self.stop_ids: list[int] = []
         self.has_own_rule = False  # for the tokens that it puts around a text
+        self.own_texts: list[str] = []  # awkward for this kind of vocabulary
 
     @property
     @abstractmethod
@@ -56,6 +58,17 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def build(self) -> Tokenizer: ...
+
+    def finish(self, spacing: Spacing) -> None:  # noqa: B027
+        """Called once all tokens are appended."""
+
+    def is_restated(self, text: str) -> bool:
+        """False for the texts of which a note says that they get other ids."""
+        return True
+
+    def decode(self, texts: list[list[int]]) -> list[str]:
+        tokenizer = self.build()
+        return [tokenizer.decode(ids, skip_special_tokens=False) for ids in texts]
 
     def role_id(self, role: str) -> int | None:
         return self.id_of(self.roles[role]) if role in self.roles else None

@@ -8,7 +8,7 @@ from typing import Any
 from unshard.containers.documents import read_typed_json, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
-from unshard.sources import other_models
+from unshard.sources import other_models, tiktoken_settings
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import (
     chat_template,
@@ -18,11 +18,12 @@ from unshard.sources.megatron import (
     tensor_keys,
     zero_biases,
 )
-from unshard.sources.megatron.nemo1_tokenizer import with_special_tokens
+from unshard.sources.megatron.nemo1_tokenizer import read_spacing, with_special_tokens
 from unshard.sources.megatron.stock_settings import refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism
 from unshard.sources.settings import Settings, Supplied, section
 from unshard.sources.steps import lightning_step
+from unshard.sources.tiktoken_settings import Tiktoken
 
 
 def load(folder: Place, supplied: Supplied) -> Checkpoint:
@@ -84,6 +85,8 @@ def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:
 
     if name := named("model_path"):
         source = TokenizerSource(kind="sentencepiece", named=name, packed=packed("model_path"))
+        # The releases that trim also save that option.
+        source = replace(source, spacing=read_spacing(settings, "tokenizer.", False))
         return with_special_tokens(source, settings.peek("tokenizer.special_tokens"))
     if name := named("pretrained_model_name"):
         source = TokenizerSource(
@@ -102,4 +105,24 @@ def _tokenizer(settings: Settings, context: Place) -> TokenizerSource:
             source, given, settings.peek("tokenizer.additional_special_tokens")
         )
     kind = (settings.text("tokenizer._target_") or "").rpartition(".")[2]
+    if kind == "TiktokenTokenizer" or settings.text("tokenizer.library") == "tiktoken":
+        if not (name := named("vocab_file")):
+            return TokenizerSource(obstacle="it is one of tiktoken's own encodings, with no file")
+        # get_nmt_tokenizer passes on nothing but the file.
+        tiktoken = _tiktoken(settings) if kind == "TiktokenTokenizer" else Tiktoken()
+        return TokenizerSource(
+            kind="tiktoken", named=name, packed=packed("vocab_file"), tiktoken=tiktoken
+        )
     return TokenizerSource(obstacle=f"its class, {kind}, is not supported" if kind else None)
+
+
+def _tiktoken(settings: Settings) -> Tiktoken:
+    size, special_ids = tiktoken_settings.read_sizes(
+        settings, "tokenizer.vocab_size", "tokenizer.num_special_tokens"
+    )
+    return Tiktoken(
+        size=size,
+        special_ids=special_ids,
+        special_tokens=tiktoken_settings.special_tokens(settings.peek("tokenizer.special_tokens")),
+        pattern=settings.text("tokenizer.pattern") or Tiktoken.pattern,
+    )

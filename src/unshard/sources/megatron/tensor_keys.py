@@ -125,7 +125,7 @@ def _unstack(tensor: Tensor, numbers: Sequence[int]) -> list[tuple[int, Tensor]]
 
 
 def _with_halves_joined(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """FSDP and `singleton_local_shards` save the gate rows as `..._w` and the up rows as `..._v`."""
+    """FSDP and `singleton_local_shards` save gate rows as `..._w` and up rows as `..._v`."""
     for key, tensor in tensors.items():
         stem, half = key[:-2], key[-2:]
         gate, up = tensors.get(f"{stem}_w"), tensors.get(f"{stem}_v")
