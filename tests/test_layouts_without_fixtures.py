@@ -12,6 +12,7 @@ import unshard
 from tests.support import megatron_writer, sources, t5x_writer
 from tests.support.cases import TOLERANCE, case
 from unshard.containers.place import open_place
+from unshard.sources.megatron.stores import Parallelism, RankTensors
 from unshard.sources.t5x import arrays
 
 MIXTRAL, QWEN2 = "gpt-mixtral-mlm-torchdist", "gpt-qwen2-mlm-legacy"
@@ -136,6 +137,12 @@ def test_experts_with_a_tensor_parallel_size_of_their_own(tmp_path):
     assert_right(
         MIXTRAL, megatron_writer.write_rank_files(tmp_path / "run", args, models), tmp_path
     )
+
+
+def test_an_experts_piece_follows_from_its_process_where_the_sizes_do_not_divide():
+    sizes = Parallelism(tensor=3, expert=3, expert_tensor=2)
+    ranks = [RankTensors(tensor_rank=process % 3, expert_rank=process // 2) for process in range(6)]
+    assert list(map(sizes.expert_piece, ranks)) == [0, 1, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("singleton_shards", [False, True])

@@ -109,12 +109,12 @@ class SpacedReader:
         pieces = (self._processor.id_to_piece(i) for i in range(len(self._processor)))
         words = (lead + piece for piece in pieces if piece.isalnum() for lead in ("", " "))
         example = next((word for word in words if not self._is_trim_restated(word)), None)
-        such_as = f", such as {example!r}" if example else ""
+        such_as = f", as in “{example}”" if example else ""
         if not self.lone_space:
             return f"This tokenizer does not, so the ids of such a text differ{such_as}."
         return (
-            "This tokenizer goes by that text's first characters, so its ids differ by that one "
-            f"where the rest of the word decides whether {SPACE} stays alone{such_as}."
+            "So does this tokenizer, where the first characters show it. Its ids differ from the "
+            f"run's where the rest of the word decides whether {SPACE} stays alone{such_as}."
         )
 
     def _opens_with_trimmed(self, ids: list[int]) -> bool:
