@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from unshard.containers.place import Place, stays_inside
 from unshard.containers.tensor import Tensor
+from unshard.sources.adapters.adapter import NO_ADAPTER, Adapter
 from unshard.sources.model import Model
 from unshard.sources.roles import EMBEDDING, Parameter, Role
 from unshard.sources.tiktoken_settings import Tiktoken
@@ -21,6 +22,7 @@ class Inventory:
     # The model's tensors as their container has them, before any role. They are its identity.
     stored: list[Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    adapter: Adapter = NO_ADAPTER  # whose factors are among the parameters
 
 
 @dataclass(frozen=True, kw_only=True)

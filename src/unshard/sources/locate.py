@@ -124,7 +124,7 @@ def _load_folder(folder: Place, supplied: Supplied) -> Checkpoint:
 def _only_checkpoint(folder: Place) -> Place:
     names = [name for name in folder.names() if not name.startswith(".")]
     if "adapter_config.json" in names:
-        raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
+        raise Refusal(f"{folder} already is a PEFT adapter. There is nothing to convert.")
     if "config.json" in names and any(name.startswith(WEIGHT_FILES) for name in names):
         raise Refusal(f"{folder} already is a Transformers model. There is nothing to convert.")
     if rank := next(filter(RANK_FOLDER.fullmatch, names), None):

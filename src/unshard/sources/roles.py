@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, NewType
+from typing import TYPE_CHECKING, Literal, NamedTuple, NewType
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
@@ -14,6 +14,7 @@ Part = NewType("Part", str)
 NORM_BEFORE, NORM_AFTER, FINAL_NORM = Part("norm_before"), Part("norm_after"), Part("final_norm")
 STREAM_SCALE = Part("stream_scale")
 OUTPUT = Part("output")  # the projection with which an op ends
+Factor = Literal["A", "B", "magnitude"]  # of a weight's adapter: [rank, in], [out, rank] and [out]
 
 
 class Owner(NamedTuple):
@@ -29,9 +30,13 @@ class Role(NamedTuple):
     owner: Owner
     part: Part
     is_bias: bool = False
+    factor: Factor | None = None
+
+    def of(self, factor: Factor) -> Role:
+        return Role(self.owner, self.part, factor=factor)
 
     def __str__(self) -> str:
-        words = [*self.owner, self.part, "bias" if self.is_bias else None]
+        words = [*self.owner, self.part, "bias" if self.is_bias else None, self.factor]
         return ".".join(str(word) for word in words if word is not None)
 
 

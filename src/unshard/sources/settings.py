@@ -28,6 +28,13 @@ class Supplied:
     fallback: Mapping[str, Any] = field(default_factory=dict)  # a given config.json: gives way
     ignored: Collection[str] = ()  # --ignore-setting
     base: Place | None = None  # --base
+    used: set[str] = field(default_factory=set)  # of `stated`, by the source or by its base
+
+    def unused(self) -> list[str]:
+        return [
+            f"--set {key}: no setting of that name bears on this checkpoint's math."
+            for key in self.stated.keys() - self.used
+        ]
 
 
 class Settings:
@@ -51,7 +58,6 @@ class Settings:
         self._framework = framework
         self._root = root or {}  # the whole training config, for references
         self._asked: set[str] = set()
-        self._used_statements: set[str] = set()
         self._trail: list[str] = []
 
     def beside(self, values: Mapping[str, Any], file: str) -> "Settings":
@@ -133,7 +139,7 @@ class Settings:
                 f"--set {name}={stated} contradicts {self.file}, where {key} is {show(held)}. It "
                 "may only be raised, to a usual size."
             )
-        self._used_statements.add(name)
+        self.supplied.used.add(name)
         self.add_origin(f"--set {name} = {stated}")
         return stated
 
@@ -193,8 +199,8 @@ class Settings:
         return "; ".join(dict.fromkeys(trail)) or f"fixed in {self._framework}"
 
     def finish(self) -> None:
-        for key in self.supplied.stated.keys() - self._used_statements:
-            self.refuse(f"--set {key}: no setting of that name bears on this checkpoint's math.")
+        if not self.supplied.base:  # which may yet use them
+            self.causes += self.supplied.unused()
         self.causes.refuse_if_any()
 
     def unread(self, sections: Collection[str] = ()) -> dict[str, Any]:
@@ -223,7 +229,7 @@ class Settings:
 
         for name, stated in self.supplied.stated.items():
             if any(_names_the_same(name, spelling) for spelling in keys):
-                self._used_statements.add(name)
+                self.supplied.used.add(name)
                 if value is not None and not open_ended and not _are_equal(value, stated):
                     self.refuse(
                         f"--set {name}={show(stated)} contradicts {self.file}, where {key} is "

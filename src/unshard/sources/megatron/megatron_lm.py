@@ -8,6 +8,8 @@ from typing import Any
 from unshard.containers.documents import note_values, read_yaml
 from unshard.errors import Refusal
 from unshard.sources import other_models
+from unshard.sources.adapters import factors, scheme
+from unshard.sources.adapters.scheme import Scheme
 from unshard.sources.checkpoint import Checkpoint, Padding
 from unshard.sources.megatron import (
     arguments,
@@ -45,12 +47,22 @@ def load_distributed(saved: Distributed, supplied: Supplied) -> Checkpoint:
     values = provider.flatten(config) | {key: run.get(key) for key in ("tokenizer", "peft")}
     settings = Settings(values, RUN_CONFIG, "Megatron-Bridge", supplied)
     settings.size_in_tensors = lambda key: stored_sizes.shown(saved.ranks(), settings, key)
-    settings.require_off("peft", why="This is an adapter. Merge it into its base model first.")
     classes = [provider.class_name(config)]
     model = provider.read_model(settings, classes)
     padding = provider.read_padding(settings)
-    checkpoint = finish("Megatron-Bridge", saved, saved.common, settings, model, padding, [])
+    checkpoint = finish(
+        "Megatron-Bridge", saved, saved.common, settings, model, padding, [], _scheme(settings, run)
+    )
     return replace(checkpoint, named_class=provider.named_class(settings, classes))
+
+
+def _scheme(settings: Settings, run: dict[str, Any]) -> Scheme | None:
+    if not settings.peek("peft"):
+        return None
+    paths = run.get("checkpoint")
+    trained_on = paths.get("pretrained_checkpoint") if isinstance(paths, dict) else None
+    is_from_0_3 = "tensor_inspect" in run or None
+    return scheme.of_a_class(settings, "peft", str(trained_on or ""), interleaves=is_from_0_3)
 
 
 def load_rank_files(files: RankFiles, supplied: Supplied) -> Checkpoint:
@@ -116,20 +128,15 @@ def finish(
     model: Model,
     padding: Padding,
     unknown: list[str],
+    adapter: Scheme | None = None,
 ) -> Checkpoint:
     has_args = "args" in state
     tokenizer = megatron_tokenizer.describe(
         settings, weights.folder, "" if has_args else "tokenizer."
     )
     tokenizer = replace(tokenizer, generation=generation_defaults.read(settings))
-    sizes = Parallelism()
-    if isinstance(weights, RankFiles):
-        sizes = Parallelism(
-            settings.integer("tensor_model_parallel_size", 1),
-            settings.integer("pipeline_model_parallel_size", 1),
-            settings.integer("expert_model_parallel_size", 1),
-            settings.count("expert_tensor_parallel_size") or None if model.ops(Experts) else None,
-        )
+    trained = Parallelism.read(settings, has_experts=bool(model.ops(Experts)))
+    sizes = trained if isinstance(weights, RankFiles) else Parallelism()
     unknown = unknown + refuse_unknown(settings, "megatron_lm" if has_args else "model_config")
     settings.finish()
     ranks = weights.ranks(sizes) if isinstance(weights, RankFiles) else weights.ranks()
@@ -145,7 +152,9 @@ def finish(
         format=f"{framework} ({getattr(weights, 'backend', 'torch files')})",
         step=step if isinstance(step, int) else None,
         model=model,
-        inventory=tensor_keys.name_tensors(ranks, sizes, model),
+        inventory=factors.name_tensors(ranks, factors.Run(adapter, trained, sizes), model)
+        if adapter
+        else tensor_keys.name_tensors(ranks, sizes, model),
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=sorted(set(unknown)),

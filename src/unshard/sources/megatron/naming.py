@@ -18,6 +18,7 @@ from unshard.sources.roles import Arrangement, Fusion, Owner, Parameter, Role
 # Those numbers still count within the rank.
 Speller = Callable[[RankTensors], Iterator[tuple[str, Tensor]]]
 Outside = Mapping[str, tuple[Role, Arrangement]]  # by key: the tensors that are in no layer
+Layers = Mapping[tuple[str | None, int], list[tuple[Owner, dict[str, Module]]]]
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _WEIGHT_OR_BIAS = re.compile(r"(.+?)(weight|bias)")
@@ -35,21 +36,14 @@ def name_tensors(
     inventory = Inventory()
     gathered = _gather(ranks, spell, sizes, experts, inventory)
     _require_layers(gathered, model)
-    layers = defaultdict(list)
-    for owner, block in model.blocks():
-        assert isinstance(block.op, MegatronOp)
-        layers[owner.stack, _stored_layer(block)].append(
-            (owner, _modules(block.op, packings[str(owner.stack)]))
-        )
-
+    layers = modules_by_layer(model, packings)
     joined = {name: count for rank in ranks for name, count in rank.joined_ranks.items()}
     for key, pieces in gathered.items():
         found: dict[Role, Parameter] = {}
         if key in outside:
             found = {outside[key][0]: Parameter(pieces, outside[key][1])}
-        elif match := _LAYER.fullmatch(key):
-            shares = len(pieces) * joined.get(pieces[0].name, 1)
-            found = _in_layer(match[3], pieces, shares, layers[match[1], int(match[2])])
+        elif in_layer := find_module(key, layers):
+            found = _parameters(*in_layer, pieces, len(pieces) * joined.get(pieces[0].name, 1))
         if not found:
             inventory.unplaced.append(pieces)
         for role, parameter in found.items():
@@ -63,32 +57,42 @@ def name_tensors(
     return inventory
 
 
+def modules_by_layer(model: Model, packings: Mapping[str, Packing]) -> Layers:
+    layers = defaultdict(list)
+    for owner, block in model.blocks():
+        assert isinstance(block.op, MegatronOp)
+        layers[owner.stack, _stored_layer(block)].append(
+            (owner, _modules(block.op, packings[str(owner.stack)]))
+        )
+    return layers
+
+
 @lru_cache(maxsize=16)  # most layers are alike, and one with experts has hundreds of modules
 def _modules(op: MegatronOp, packing: Packing) -> dict[str, Module]:
     return op.modules(packing)
 
 
-def _in_layer(
-    key: str, pieces: list[Tensor], shares: int, blocks: list[tuple[Owner, dict[str, Module]]]
-) -> dict[Role, Parameter]:
-    split = _WEIGHT_OR_BIAS.fullmatch(key)
-    for owner, modules in blocks:
-        if key in modules:
-            return _parameters(owner, modules[key], pieces, shares, modules[key].is_bias)
-        if split and split[1] in modules:
-            return _parameters(owner, modules[split[1]], pieces, shares, is_bias=split[2] == "bias")
-    return {}
+def find_module(key: str, layers: Layers) -> tuple[Owner, Module, bool] | None:
+    """With whether the key is that of a bias."""
+    if not (match := _LAYER.fullmatch(key)):
+        return None
+    split = _WEIGHT_OR_BIAS.fullmatch(match[3])
+    for (stack, layer, block, _), modules in layers.get((match[1], int(match[2])), ()):
+        if module := modules.get(match[3]):
+            return Owner(stack, layer, block, module.expert), module, module.is_bias
+        if split and (module := modules.get(split[1])):
+            return Owner(stack, layer, block, module.expert), module, split[2] == "bias"
+    return None
 
 
 def _parameters(
-    owner: Owner, module: Module, pieces: list[Tensor], shares: int, is_bias: bool
+    owner: Owner, module: Module, is_bias: bool, pieces: list[Tensor], shares: int
 ) -> dict[Role, Parameter]:
     """`shares` is the number of ranks that each fused their own rows."""
     arrangement = module.arrangement
     is_whole = len(pieces) > 1 and pieces[0].shape[:1] == (sum(module.sizes),)
     if (is_whole and module.may_be_copied) or (is_bias and arrangement is Arrangement.COLUMNS):
         arrangement = Arrangement.COPIES
-    owner = Owner(owner.stack, owner.layer, owner.block, module.expert)
     fusions = _fusions(module.sizes, module.groups or shares, len(module.parts))
     return {
         Role(owner, part, is_bias): Parameter(pieces, arrangement, fusion)
@@ -117,12 +121,10 @@ def _gather(
             for key, tensor in spell(rank):
                 position = rank.tensor_rank
                 if match := _LAYER.fullmatch(key):
-                    stack, index, rest = match[1], int(match[2]), match[3]
-                    layers[stack] = max(layers[stack], index + 1)
-                    if expert := _EXPERT.search(rest):
-                        rest = _EXPERT.sub(str(first_expert + int(expert[0])), rest)
+                    layers[match[1]] = max(layers[match[1]], int(match[2]) + 1)
+                    if _EXPERT.search(key):
                         position = sizes.expert_piece(rank)
-                    key = f"{stack}.layers.{earlier_layers[stack] + index}.{rest}"
+                    key = counted_from(key, earlier_layers[match[1]], first_expert)
                 kept = found[key].setdefault(position, tensor)
                 if kept is not tensor:
                     inventory.copies.append((kept, tensor))
@@ -134,6 +136,14 @@ def _gather(
             name = next(iter(pieces.values())).name
             raise Refusal(f"{name} is on {len(pieces)} of the {count} tensor-parallel ranks.")
     return {key: [pieces[i] for i in sorted(pieces)] for key, pieces in found.items()}
+
+
+def counted_from(key: str, first_layer: int, first_expert: int) -> str:
+    """A rank counts its layers and its experts from zero."""
+    if not (match := (first_layer or first_expert) and _LAYER.fullmatch(key)):
+        return key
+    rest = _EXPERT.sub(lambda expert: str(first_expert + int(expert[0])), match[3])
+    return f"{match[1]}.layers.{first_layer + int(match[2])}.{rest}"
 
 
 def _stored_layer(block: Block) -> int:

@@ -7,7 +7,10 @@ from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
 from unshard.containers.place import Place
+from unshard.errors import Refusal
 from unshard.sources import other_models
+from unshard.sources.adapters import factors, scheme
+from unshard.sources.adapters.keys import shows_adapter
 from unshard.sources.checkpoint import Checkpoint, Inventory, Padding
 from unshard.sources.megatron import (
     core_t5,
@@ -36,6 +39,12 @@ _OVERRIDDEN = (
     "gated_linear_unit",
     "activation_func",
     "rotary_percent",
+)
+_UNEVEN_STAGES = (
+    *("first_pipeline_num_layers", "num_layers_in_first_pipeline_stage"),
+    *("last_pipeline_num_layers", "num_layers_in_last_pipeline_stage"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+    "standalone_embedding_stage",
 )
 _LANGUAGE_MODEL = re.compile(r"\w*(GPT|T5|T0|BART)(?!Embedding|Rerank|Reward)\w*Model")
 
@@ -86,11 +95,7 @@ def _load(
     folders: list[Place],
     step: int | None,
 ) -> Checkpoint:
-    trained = Parallelism(
-        settings.integer("tensor_model_parallel_size", 1),
-        settings.integer("pipeline_model_parallel_size", 1),
-        settings.integer("expert_model_parallel_size", 1),
-    )
+    trained = Parallelism.read(settings)
     if isinstance(weights, Distributed):
         sizes, ranks, layout = Parallelism(), weights.ranks(), weights.backend
     else:
@@ -108,7 +113,10 @@ def _load(
     )
 
     read = _read_core_t5 if is_core_t5 else _read_t5 if is_t5 else _read_gpt
-    model, name_tensors = read(settings)
+    # A merged model may keep its peft settings.
+    is_whole = any("word_embeddings" in key for key in keys) and not shows_adapter(keys)
+    is_adapter = settings.peek("peft.peft_scheme", "none") != "none" and not is_whole
+    model, name_tensors = _read_adapter(settings, trained, is_t5) if is_adapter else read(settings)
     unknown = refuse_unknown(settings, "nemo1", sections=("encoder", "decoder"))
     settings.finish()
     if is_t5:
@@ -137,6 +145,19 @@ def _read_gpt(settings: Settings) -> tuple[Model, NameTensors]:
     return model, name_tensors
 
 
+def _read_adapter(
+    settings: Settings, trained: Parallelism, is_t5: bool
+) -> tuple[Model, NameTensors]:
+    if is_t5:
+        raise Refusal("This adapter is a T5's. Merge it with NeMo first.")
+    found, (model, packing) = scheme.of_nemo_1(settings), nemo1_gpt.read_model(settings)
+    for key in _UNEVEN_STAGES if trained.pipeline > 1 else ():
+        settings.require_off(key, why="The adapter's keys then do not show their layers.")
+    return model, lambda ranks, sizes, model: factors.name_tensors(
+        ranks, factors.Run(found, trained, sizes), model, packing
+    )
+
+
 def _read_t5(settings: Settings) -> tuple[Model, NameTensors]:
     model, packings = nemo1_t5.read_model(settings)
     return model, partial(nemo1_t5.name_tensors, packings=packings)
@@ -151,10 +172,6 @@ def refuse_other_models(settings: Settings, keys: list[str]) -> None:
     other_models.refuse_by_name([model, *keys])
     if not _LANGUAGE_MODEL.fullmatch(model):
         settings.refuse(f"target is {model}. Only NeMo's GPT, T5 and BART language models convert.")
-    # A merged model may keep its peft settings.
-    if any("adapter" in key for key in keys) or not any("word_embeddings" in key for key in keys):
-        merge = "This is an adapter. Merge it into its base model with NeMo first."
-        settings.require_off("peft.peft_scheme", "none", why=merge)
     for key in ("has_bias", "num_kv_heads", "sliding_window_size"):
         if key in settings.values:
             settings.refuse(f"{key} is a setting of the AWS Neuron fork, which does not convert.")

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from unshard.containers.documents import read_typed_json, read_yaml
+from unshard.containers.documents import read_json, read_typed_json, read_yaml
 from unshard.containers.place import Place
-from unshard.errors import Refusal
 from unshard.sources import other_models, tiktoken_settings
+from unshard.sources.adapters import factors, scheme
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import (
     chat_template,
@@ -21,17 +21,18 @@ from unshard.sources.megatron import (
 from unshard.sources.megatron.nemo1_tokenizer import read_spacing, with_special_tokens
 from unshard.sources.megatron.stock_settings import refuse_unknown
 from unshard.sources.megatron.stores import Distributed, Parallelism
+from unshard.sources.ops.experts import Experts
 from unshard.sources.settings import Settings, Supplied, section
 from unshard.sources.steps import lightning_step
 from unshard.sources.tiktoken_settings import Tiktoken
 
+_ADAPTER = "model_transform"
+
 
 def load(folder: Place, supplied: Supplied) -> Checkpoint:
-    if (folder / "weights" / "adapter_metadata.json").exists():
-        raise Refusal(f"{folder} holds only an adapter. Merge it into its base model first.")
     saved = read_yaml(folder / "context" / "model.yaml")
     config = section(saved.get("config"), f"`config` in {folder}/context/model.yaml")
-    values = provider.flatten(config) | {"tokenizer": saved.get("tokenizer")}
+    values = provider.flatten(config) | {key: saved.get(key) for key in ("tokenizer", _ADAPTER)}
     settings = Settings(values, "model.yaml", "NeMo", supplied)
     weights = Distributed(folder / "weights")
     other_models.refuse_by_tensors(weights.names(), weights.shape)
@@ -48,19 +49,32 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         model = zero_biases.drop(model, ranks)
         tokenizer = _for_t5(settings, tokenizer)
     padding = provider.read_padding(settings)
+    run = _adapter_run(settings, folder, bool(model.ops(Experts)))
     unknown = refuse_unknown(settings, "model_config")
     settings.finish()
     return Checkpoint(
         format=f"NeMo 2 ({weights.backend})",
         step=lightning_step(weights.common, folder.name),
         model=model,
-        inventory=tensor_keys.name_tensors(ranks, Parallelism(), model),
+        inventory=factors.name_tensors(ranks, run, model)
+        if run
+        else tensor_keys.name_tensors(ranks, Parallelism(), model),
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=unknown,
         named_class=provider.named_class(settings, classes),
         notes=settings.notes,
     )
+
+
+def _adapter_run(settings: Settings, folder: Place, has_experts: bool) -> factors.Run | None:
+    """A model into which NeMo has merged its adapter may still name it, and has no such file."""
+    metadata = folder / "weights" / "adapter_metadata.json"
+    if not (settings.peek(_ADAPTER, True) and metadata.exists()):
+        return None
+    trained_on = str(read_json(metadata).get("model_ckpt_path") or "").removesuffix("/weights")
+    found = scheme.of_a_class(settings, _ADAPTER, trained_on, interleaves=False)
+    return factors.Run(found, Parallelism.read(settings, has_experts), Parallelism())
 
 
 def _for_t5(settings: Settings, source: TokenizerSource) -> TokenizerSource:

@@ -14,7 +14,7 @@ from unshard.containers.tensor import Shape, Tensor
 from unshard.containers.torch_dist import TorchDist
 from unshard.errors import Refusal, some
 from unshard.sources.save_names import RANK_FOLDER
-from unshard.sources.settings import section
+from unshard.sources.settings import Settings, section
 
 _TRAINING_STATE = re.compile(
     r"(chained_\d+\.)*optimizer\.|opt_param_scheduler\.|rng_state|rerun_state_machine"
@@ -60,6 +60,13 @@ class Parallelism:
         """Experts count the same processes anew: by their own pieces first, then by expert rank."""
         pieces = self.expert_tensor or self.tensor
         return (rank.tensor_rank - rank.expert_rank * pieces) % self.tensor % pieces
+
+    @staticmethod
+    def read(settings: Settings, has_experts: bool = False) -> "Parallelism":
+        kinds = ("tensor", "pipeline", "expert")
+        tensor, pipeline, expert = (settings.integer(f"{k}_model_parallel_size", 1) for k in kinds)
+        own = settings.count("expert_tensor_parallel_size") if has_experts else None
+        return Parallelism(tensor, pipeline, expert, own or None)
 
 
 def is_distributed(folder: Place) -> bool:
@@ -212,4 +219,7 @@ def _state_dicts(saved: Mapping[str, Any]) -> list[object]:
     if "model0" in saved:
         count = sum(bool(re.fullmatch(r"model\d+", str(key))) for key in saved)
         return [saved.get(f"model{index}") for index in range(count)]
-    return [saved.get("state_dict") or saved.get("model") or saved]
+    state = saved.get("state_dict") or saved.get("model") or saved
+    if isinstance(state, dict) and "model_0" in state:  # the virtual stages of NeMo's adapters
+        return [state.get(f"model_{index}") for index in range(len(state))]
+    return [state]

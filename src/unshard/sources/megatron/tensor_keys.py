@@ -7,6 +7,7 @@ from itertools import product
 
 from unshard.containers.tensor import Tensor, concatenate, row_major
 from unshard.errors import Refusal
+from unshard.sources.adapters import keys
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.megatron import naming
 from unshard.sources.megatron.stores import Parallelism, RankTensors
@@ -37,26 +38,47 @@ _CORE = Packing()
 def name_tensors(
     ranks: list[RankTensors], sizes: Parallelism, model: Model, packing: Packing = _CORE
 ) -> Inventory:
-    experts = max((op.count for op in model.ops(Experts)), default=0)
-
-    def spell(rank: RankTensors) -> Iterator[tuple[str, Tensor]]:
-        for key, tensor in _with_halves_joined(rank.tensors):
-            key = _WRAPPERS.sub("", key)
-            if not (match := _LAYER.fullmatch(key)):
-                yield key, tensor
-                continue
-            stack = _stack_named(match[1], model)
-            rest, layers = _stacked_layers(match[3], stack, model)
-            for index, piece in [(int(match[2]), tensor)] if match[2] else _unstack(tensor, layers):
-                for name, part in _by_expert(rest, piece, experts, sizes.expert, model.hidden):
-                    yield f"{stack}.layers.{index}.{name}", part
-
+    if keys.shows_adapter(key for rank in ranks for key in rank.tensors):
+        raise Refusal(
+            "The save holds an adapter's tensors, but its settings give no adapter, and so no "
+            "alpha. Convert the adapter's own save with --base, or merge it with its framework."
+        )
+    experts = count_experts(model)
     outside, packings = _outside_layers(model), dict.fromkeys(model.stacks, packing)
-    inventory = naming.name_tensors(ranks, spell, sizes, model, outside, packings, experts)
+    inventory = naming.name_tensors(
+        ranks,
+        lambda rank: spell(rank.tensors, sizes, model),
+        sizes,
+        model,
+        outside,
+        packings,
+        experts,
+    )
     stored = {role.owner.expert for role in inventory.parameters}
     if (count := sum(isinstance(expert, int) for expert in stored)) != experts:
         raise Refusal(f"The settings give {experts} experts, but the weights have {count}.")
     return inventory
+
+
+def count_experts(model: Model) -> int:
+    return max((op.count for op in model.ops(Experts)), default=0)
+
+
+def spell(
+    tensors: dict[str, Tensor], sizes: Parallelism, model: Model
+) -> Iterator[tuple[str, Tensor]]:
+    """One rank's tensors, as a `naming.Speller` gives them."""
+    experts = count_experts(model)
+    for key, tensor in _with_halves_joined(tensors):
+        key = _WRAPPERS.sub("", key)
+        if not (match := _LAYER.fullmatch(key)):
+            yield key, tensor
+            continue
+        stack = _stack_named(match[1], model)
+        rest, layers = _stacked_layers(match[3], stack, model)
+        for index, piece in [(int(match[2]), tensor)] if match[2] else _unstack(tensor, layers):
+            for name, part in _by_expert(rest, piece, experts, sizes.expert, model.hidden):
+                yield f"{stack}.layers.{index}.{name}", part
 
 
 def _stack_named(name: str, model: Model) -> str:

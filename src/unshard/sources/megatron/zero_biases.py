@@ -36,7 +36,7 @@ def _take_out_if_zeros(biases: list[tuple[RankTensors, str]]) -> bool:
 
 
 def _is_zeros(bias: Tensor) -> bool:
-    return bias.dtype in dtypes.FLOATS and not dtypes.to_float32(bias.read(), bias.dtype).any()
+    return bias.dtype in dtypes.FLOATS and not bias.floats().any()
 
 
 def _without_biases(block: Block) -> Block:
