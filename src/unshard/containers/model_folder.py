@@ -12,6 +12,7 @@ from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal, damage, parsing
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in Transformers' order of preference
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = ".index.json"
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS_NAMES.items()} | {"F64": "float64"}
 _DTYPES |= {"I64": "int64", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
@@ -19,7 +20,7 @@ _DTYPES |= {"I64": "int64", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
 
 def open_weights(folder: Place, config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Those that from_pretrained would load, given the folder's config.json."""
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise Refusal(f"{folder} holds an adapter, which Transformers would apply to its weights.")
     names = [name + end for name in WEIGHT_FILES for end in ("", _INDEX)]
     if (chosen := config.get("transformers_weights")) is not None:
@@ -34,6 +35,14 @@ def open_weights(folder: Place, config: Mapping[str, Any]) -> dict[str, Tensor]:
     with parsing(file):
         shards = sorted(set(json.loads(file.blob().read())["weight_map"].values()))
         return {k: t for shard in shards for k, t in read((folder / shard).blob()).items()}
+
+
+def open_adapter(folder: Place) -> dict[str, Tensor]:
+    if (file := folder / ADAPTER_WEIGHTS).is_file():
+        return open_safetensors(file.blob())
+    if (file := folder / "adapter_model.bin").is_file():
+        return _open_bin(file.blob())
+    raise Refusal(f"{folder} holds no adapter: it has no {ADAPTER_WEIGHTS}.")
 
 
 def open_safetensors(blob: Blob) -> dict[str, Tensor]:

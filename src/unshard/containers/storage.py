@@ -1,7 +1,7 @@
 """The flat run of bytes behind a tensor, stored plainly or compressed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Literal, cast
 
 import numpy as np
@@ -31,6 +31,10 @@ class Storage:
         self.blob.read_into(offset, buffer)
         if self._measured is None:
             self._ledger.note(offset, buffer)
+
+    def in_files(self) -> Iterator["Storage"]:
+        """Itself, or those that it is computed from."""
+        yield self
 
     def stored_checksum(self) -> int | None:
         return self._stored

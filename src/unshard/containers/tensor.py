@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,10 @@ class Chunk(NamedTuple):
         """The ellipsis makes even a scalar's box a view."""
         edges = zip(self.origin, self.shape, strict=True)
         return (*(slice(at, at + size) for at, size in edges), ...)
+
+    def describe(self) -> tuple[Any, ...]:
+        """All that its values depend on."""
+        return self.origin, self.shape, self.offset, self.strides, self.storage.checksum()
 
 
 class Tensor:
@@ -77,6 +81,12 @@ class Tensor:
             for chunk in self.chunks:
                 strided.fill(values[chunk.box], chunk.storage, chunk.offset, chunk.strides)
         return values
+
+    def floats(self) -> dtypes.Array:
+        return dtypes.to_float32(self.read(), self.dtype)
+
+    def storages(self) -> Iterator[Storage]:
+        return (storage for chunk in self.chunks for storage in chunk.storage.in_files())
 
     def blocks(self, elements: int) -> Iterator[tuple[slice, "Tensor"]]:
         """Runs of whole rows, of about `elements` each."""
@@ -127,14 +137,15 @@ class Tensor:
 
         return Tensor(self.name, self.dtype, self.shape[::-1], find)
 
-    def with_last_axis(self) -> "Tensor":
+    def with_axis(self, axis: int) -> "Tensor":
         """With one more axis, of length 1."""
 
         def find() -> Iterator[Chunk]:
             for origin, shape, storage, offset, strides in self.chunks:
-                yield Chunk((*origin, 0), (*shape, 1), storage, offset, (*strides, 1))
+                at, sizes = _insert(origin, axis, 0), _insert(shape, axis, 1)
+                yield Chunk(at, sizes, storage, offset, _insert(strides, axis, 1))
 
-        return Tensor(self.name, self.dtype, (*self.shape, 1), find)
+        return Tensor(self.name, self.dtype, _insert(self.shape, axis, 1), find)
 
     def merge_axes(self, axis: int) -> "Tensor":
         """Makes one axis of `axis` and the next."""
@@ -209,6 +220,10 @@ def _by_index(chunks: list[Chunk], axis: int, length: int) -> list[list[Chunk]]:
 
 def _put(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
+
+
+def _insert(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis:])
 
 
 def _drop(values: Shape, axis: int) -> Shape:
