@@ -10,7 +10,8 @@ from tests.support import sources
 from tests.support.cases import case
 from tests.support.sources import EXAMPLE, edit_json, edit_text, edit_yaml, planned, tree_of
 from unshard.families import decoder
-from unshard.pipeline import progress, target
+from unshard.families.tensors import Tensors
+from unshard.pipeline import progress
 
 QWEN = "gpt-qwen2-mlm-legacy"
 ADDED = '"added_tokens_decoder": {'
@@ -107,8 +108,8 @@ def test_it_ignores_paths_comments_and_the_order_of_keys(tmp_path):
 
 def test_it_ignores_the_order_of_our_own_tables(tmp_path, monkeypatch):
     before = unshard.convert(EXAMPLE.source, tmp_path / "out")
-    rules, config = target.rules_for, decoder.config
-    monkeypatch.setattr(target, "rules_for", lambda *a: rules(*a)[::-1])
+    rules, config = Tensors.rules, decoder.config
+    monkeypatch.setattr(Tensors, "rules", lambda *a: rules(*a)[::-1])
     monkeypatch.setattr(decoder, "config", lambda *a, **k: dict(reversed(config(*a, **k).items())))
     after = unshard.convert(EXAMPLE.source, tmp_path / "out")
     assert after.record.fingerprint == before.record.fingerprint

@@ -22,8 +22,9 @@ from unshard.containers.tensor import Tensor, checked_chunk, concatenate
 from unshard.containers.torch_dist import _tiles
 from unshard.sources.roles import Arrangement, Fusion, Parameter
 from unshard.weights import arithmetic, layouts, writer
+from unshard.weights.bands import Band
 from unshard.weights.plan import Output
-from unshard.weights.rules import Band, Rule, Zeros
+from unshard.weights.rules import Rule, Zeros
 
 SIZES = st.integers(1, 4)
 

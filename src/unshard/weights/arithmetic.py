@@ -6,8 +6,8 @@ import numpy as np
 
 from unshard.containers.dtypes import CARRIERS, Array, to_float32
 from unshard.errors import Refusal
+from unshard.weights.bands import Band, folded
 from unshard.weights.plan import Output
-from unshard.weights.rules import Band
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
@@ -51,12 +51,8 @@ def _compute_band(output: Output, band: Band, values: Array) -> Array:
     return bits
 
 
-@np.errstate(all="ignore")
 def _folded(values: Array, dtype: str, shift: float, scale: float) -> Array:
-    exact = to_float32(values, dtype)
-    if shift:
-        exact = exact + np.float32(shift)
-    return exact if scale == 1 else exact * np.float32(scale)
+    return folded(to_float32(values, dtype), shift, scale)
 
 
 @np.errstate(all="ignore")

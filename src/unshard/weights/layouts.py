@@ -12,7 +12,7 @@ class Misshapen(Exception):
 
 def whole(parameter: Parameter) -> Tensor:
     joined = _join(parameter.pieces, parameter.arrangement)
-    return _unfuse(joined, parameter.fusion) if parameter.fusion else joined
+    return unfuse(joined, parameter.fusion) if parameter.fusion else joined
 
 
 def describe(parameter: Parameter) -> str:
@@ -69,7 +69,7 @@ def _join(ranks: Sequence[Tensor], arrangement: Arrangement) -> Tensor:
     raise Misshapen
 
 
-def _unfuse(fused: Tensor, fusion: Fusion) -> Tensor:
+def unfuse(fused: Tensor, fusion: Fusion) -> Tensor:
     """Its rows are (groups, the weights side by side)."""
     widths, rows = fusion.widths, fused.shape[0]
     if not rows == sum(fusion.sizes) == fusion.groups * sum(widths):

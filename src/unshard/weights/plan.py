@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from unshard.containers import dtypes
+from unshard.containers.computed import flattened
+from unshard.containers.model_folder import ADAPTER_WEIGHTS
 from unshard.containers.storage import Storage
 from unshard.containers.tensor import Shape, Tensor, concatenate
 from unshard.errors import Causes, some
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.roles import Arrangement, Role
-from unshard.weights.rules import Band, Rule
+from unshard.weights.bands import Band, joined, without_arithmetic
+from unshard.weights.rules import Rule
 
 PAGE = 4096
 
@@ -30,11 +33,16 @@ class Output:
         tensor = concatenate([band.tensor for band in bands], 0)
         is_plain = bands == [Band(tensor, rule.expression.roles)]
         kept = () if is_plain else tuple(bands)
-        return Output(rule, tensor, cast_to or _exact_dtype(tensor.dtype, kept), kept)
+        return Output(rule, tensor, cast_to or _default_dtype(tensor.dtype, kept), kept)
 
     @property
-    def exact_dtype(self) -> str:
-        return _exact_dtype(self.tensor.dtype, self.folded_bands)
+    def default_dtype(self) -> str:
+        return _default_dtype(self.tensor.dtype, self.folded_bands)
+
+    def unrounded(self) -> Tensor:
+        """Its values before any cast, read from the source."""
+        whole = joined(without_arithmetic([band for _, band in self.placed_bands()]))
+        return flattened(whole.tensor, self.shape)
 
     @property
     def shape(self) -> Shape:
@@ -54,8 +62,9 @@ class Output:
             yield range(start, start := start + band.tensor.shape[0]), band
 
 
-def _exact_dtype(stored: str, bands: tuple[Band, ...]) -> str:
-    return stored if all(_is_exact(band, stored) for band in bands) else "float32"
+def _default_dtype(stored: str, bands: tuple[Band, ...]) -> str:
+    exact = stored if all(_is_exact(band, stored) for band in bands) else "float32"
+    return next(filter(None, (band.rounds_to for band in bands)), exact)
 
 
 def _is_exact(band: Band, stored: str) -> bool:
@@ -97,7 +106,7 @@ class Plan:
 
 def storages_of(shards: list[Shard]) -> list[Storage]:
     tensors = (output.tensor for shard in shards for _, output in shard.outputs)
-    return list(dict.fromkeys(chunk.storage for tensor in tensors for chunk in tensor.chunks))
+    return list(dict.fromkeys(storage for tensor in tensors for storage in tensor.storages()))
 
 
 def make_plan(
@@ -105,8 +114,9 @@ def make_plan(
     inventory: Inventory,
     unused: Mapping[Role, str],
     dtype: str | None,
-    max_shard_bytes: int,
+    max_shard_bytes: int | None,
 ) -> Plan:
+    """Without a size for its shards, it is the plan of a PEFT folder."""
     parameters = inventory.parameters
     wanted = dict.fromkeys(role for rule in rules for role in rule.expression.roles)
     causes = Causes()
@@ -134,7 +144,10 @@ def make_plan(
     outputs = [o if o.rule.expression.roles else replace(o, dtype=usual) for o in outputs]
     copied = (parameters[r] for r in wanted if parameters[r].arrangement is Arrangement.COPIES)
     copies = dict.fromkeys((p.pieces[0], other) for p in copied for other in p.pieces[1:])
-    return Plan(_shards(outputs, max_shard_bytes), [*inventory.copies, *copies], dict(unused))
+    shards = (
+        _shards(outputs, max_shard_bytes) if max_shard_bytes else [_shard(ADAPTER_WEIGHTS, outputs)]
+    )
+    return Plan(shards, [*inventory.copies, *copies], dict(unused))
 
 
 def _commonest(outputs: Iterable[Output]) -> str:

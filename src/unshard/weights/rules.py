@@ -12,17 +12,9 @@ from unshard.containers.tensor import Shape, Tensor, concatenate
 from unshard.errors import Refusal
 from unshard.sources.roles import Parameter, Role
 from unshard.weights import layouts
+from unshard.weights.bands import Band, joined, of_one_dtype, without_arithmetic
 
 Parameters = Mapping[Role, Parameter]
-
-
-class Band(NamedTuple):
-    """Rows of an output, whose values are (tensor + shift) * scale."""
-
-    tensor: Tensor
-    roles: tuple[Role, ...]
-    shift: float = 0.0
-    scale: float = 1.0
 
 
 class Expression(ABC):
@@ -104,15 +96,9 @@ class Joined(Expression):
     groups: int = 1
 
     def bands(self, parameters: Parameters) -> list[Band]:
-        whole = [band for part in self.parts for band in part.bands(parameters)]
+        whole = of_one_dtype([band for part in self.parts for band in part.bands(parameters)])
         shares = (_share(band, i, self.groups) for i in range(self.groups) for band in whole)
-        joined = []
-        for _, alike in groupby(shares, key=lambda band: (band.shift, band.scale)):
-            bands = list(alike)
-            roles = tuple(dict.fromkeys(role for band in bands for role in band.roles))
-            tensor = concatenate([band.tensor for band in bands], 0)
-            joined.append(bands[0]._replace(tensor=tensor, roles=roles))
-        return joined
+        return [joined(list(alike)) for _, alike in groupby(shares, lambda b: (b.shift, b.scale))]
 
     def describe(self, parameters: Parameters) -> str:
         each = "; then ".join(dict.fromkeys(part.describe(parameters) for part in self.parts))
@@ -130,20 +116,22 @@ def _share(band: Band, index: int, count: int) -> Band:
 
 @dataclass(frozen=True, slots=True)
 class Alternated(Joined):
-    """Its parts, which need no arithmetic, take turns along a new last axis."""
+    """Its parts take turns along a new axis, by default the last."""
+
+    axis: int | None = None
 
     def bands(self, parameters: Parameters) -> list[Band]:
-        tensors = [band.tensor for part in self.parts for band in part.bands(parameters)]
-        with_axis = [tensor.with_last_axis() for tensor in tensors]
-        return [Band(concatenate(with_axis, len(tensors[0].shape)), self.roles)]
+        each = of_one_dtype([joined(without_arithmetic(p.bands(parameters))) for p in self.parts])
+        axis = len(each[0].tensor.shape) if self.axis is None else self.axis
+        return [joined([band._replace(tensor=band.tensor.with_axis(axis)) for band in each], axis)]
 
     def describe(self, parameters: Parameters) -> str:
-        return " alternating with ".join(part.describe(parameters) for part in self.parts)
+        return " alternating with ".join(part.describe(parameters) for part in self.parts[:2])
 
 
 @dataclass(frozen=True, slots=True)
 class Change(Expression, ABC):
-    """Something done to the one band of another expression."""
+    """Something done to the whole of another expression."""
 
     inner: Expression
 
@@ -151,8 +139,8 @@ class Change(Expression, ABC):
     def apply(self, band: Band) -> Band: ...
 
     def bands(self, parameters: Parameters) -> list[Band]:
-        (band,) = self.inner.bands(parameters)
-        return [self.apply(band)]
+        bands = self.inner.bands(parameters)
+        return [self.apply(bands[0] if len(bands) == 1 else joined(without_arithmetic(bands)))]
 
     def describe(self, parameters: Parameters) -> str:
         return f"{self.inner.describe(parameters)}, {self}"
@@ -222,6 +210,26 @@ class Padded(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Among(Change):
+    first: int
+    columns: int
+
+    def apply(self, band: Band) -> Band:
+        tensor = band.tensor
+        rows, own = tensor.shape
+        before, after = (
+            Tensor.zeros(tensor.dtype, (rows, n))
+            for n in (self.first, self.columns - self.first - own)
+        )
+        placed = concatenate([part for part in (before, tensor, after) if part.shape[1]], 1)
+        placed.name = tensor.name
+        return band._replace(tensor=placed)
+
+    def __str__(self) -> str:
+        return f"from column {self.first} of {self.columns}, among zeros"
+
+
+@dataclass(frozen=True, slots=True)
 class Transposed(Change):
     def apply(self, band: Band) -> Band:
         return band._replace(tensor=band.tensor.transpose())
@@ -248,7 +256,7 @@ class RaisedToZero(Change):
     """Adds the least whole number that leaves no value negative. It reads its short vector."""
 
     def apply(self, band: Band) -> Band:
-        lowest = float(dtypes.to_float32(band.tensor.read(), band.tensor.dtype).min())
+        lowest = float(band.tensor.floats().min())
         return band._replace(shift=math.ceil(-lowest)) if -math.inf < lowest < 0 else band
 
     def __str__(self) -> str:
