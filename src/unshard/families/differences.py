@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
+from unshard.errors import some
 from unshard.sources.model import Model, Node
 
 
@@ -26,6 +27,14 @@ def between(mine: Model, theirs: Model) -> dict[Difference, list[str]]:
         for difference in _compare(block, other, "", "") if block != other else ():
             found.setdefault(difference, []).append(mine.label(owner))
     return found
+
+
+def of_an_adapter(adapter: Model, base: Model) -> str:
+    """As a sentence, if there are any. A fine-tune often runs with another context."""
+    if not (found := between(replace(adapter, context=base.context), base)):
+        return ""
+    each = (f"{d.field} is {d.mine} in the adapter and {d.theirs} in the base" for d in found)
+    return f"The adapter's settings disagree with the base's: {some(list(each), 4)}."
 
 
 def are_close(one: float, other: float) -> bool:

@@ -49,6 +49,20 @@ class BlockNames:
 
 
 @dataclass(frozen=True)
+class InPeft:
+    """PEFT goes by the modules of the loaded model, where the experts are one stack."""
+
+    renamed: Mapping[str, str] = field(default_factory=dict)  # what from_pretrained replaces
+    alternates_gate_and_up: bool = False  # in that stack
+    refused: tuple[str, ...] = ()  # modules on which PEFT takes no adapter
+
+    def once_loaded(self, name: str) -> str:
+        for in_files, loaded in self.renamed.items():
+            name = name.replace(in_files, loaded)
+        return name
+
+
+@dataclass(frozen=True)
 class Names:
     """Where a class keeps its tensors. `{stack}`, `{layer}` and `{position}` are filled in."""
 
@@ -61,9 +75,13 @@ class Names:
     head: str = "lm_head"
     head_bias: str = ""  # a matrix of one row
     transposed: bool = False  # the blocks' matrices are [in, out]
+    in_peft: InPeft = field(default_factory=InPeft)
     # The order of the tensors is part of the bytes by which stored folders are recognised.
     first_in_layer: tuple[Part, ...] = ()
     zeros_last: bool = False
+
+    def with_peft(self, **differences: Any) -> "Names":
+        return replace(self, in_peft=InPeft(**differences))
 
     def but(self, kind: str, **changes: Any) -> "Names":
         """These names, with other ones in one kind of block."""

@@ -17,6 +17,7 @@ class Fit:
     architecture: str
     config: Config
     source: Model
+    folded: Model  # the same after the family's exact rewrites
     computed: Model  # what the class computes from `config`
     edits: Edits
     folds: int  # how many kinds were needed
@@ -44,7 +45,17 @@ def attempt(family: Family, model: Model, encoder_only: bool) -> Fit:
     distance = sum(10 if difference.field in ("op", "the layers") else 1 for difference in found)
     fault = family.fault_in_version_4(plain)
     return Fit(
-        family, architecture, config, model, computed, edits, folds, objections, distance, fault
+        family,
+        architecture,
+        config,
+        model,
+        folded,
+        computed,
+        edits,
+        folds,
+        objections,
+        distance,
+        fault,
     )
 
 

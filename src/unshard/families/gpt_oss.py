@@ -81,7 +81,7 @@ GPT_OSS = Family(
     model_type="gpt_oss",
     config=config,
     computes=computes,
-    names=decoder.NAMES.but(Experts.kind, weights=_stacked),
+    names=decoder.NAMES.but(Experts.kind, weights=_stacked).with_peft(alternates_gate_and_up=True),
     folds=(attention.rope_by_halves, attention.score_scale_into_queries),
     fault_in_version_4=fault_in_version_4,
 )

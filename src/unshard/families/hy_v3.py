@@ -54,7 +54,9 @@ HY_V3 = Family(
     other_names="hyv?3",
     config=config,
     computes=computes,
-    names=decoder.NAMES.but(Experts.kind, parts=_PARTS),
+    names=decoder.NAMES.but(Experts.kind, parts=_PARTS).with_peft(
+        renamed={".router.gate.": ".gate.", ".shared_mlp.": ".shared_experts."}
+    ),
     folds=(*decoder.FOLDS, experts.idle_parts, experts.wider_shared_expert),
     fault_in_version_4=absent_from_version_4,
 )

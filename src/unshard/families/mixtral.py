@@ -34,6 +34,6 @@ MIXTRAL = Family(
     computes=computes,
     names=decoder.NAMES.but(
         Experts.kind, module="block_sparse_moe", parts={GATE: "w1", UP: "w3", OUTPUT: "w2"}
-    ),
+    ).with_peft(renamed={".block_sparse_moe.": ".mlp."}),
     folds=decoder.FOLDS,
 )

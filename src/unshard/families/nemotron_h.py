@@ -104,7 +104,7 @@ NEMOTRON_H = Family(
         layer="backbone.layers.{layer}",
         embedding="backbone.embeddings",
         final_norm="backbone.norm_f",
-    ),
+    ).with_peft(renamed={"backbone.": "model."}, refused=(".out_proj",)),
     folds=(attention.score_scale_into_queries, experts.idle_parts),
     fault=fault,
     fault_in_version_4=absent_from_version_4,

@@ -9,6 +9,7 @@ from unshard.discovery import import_all
 from unshard.families.family import Names
 from unshard.families.fit import Fit
 from unshard.families.scope import Scope, Weight, weights
+from unshard.sources.adapters.adapter import NO_ADAPTER, Adapter
 from unshard.sources.model import Block, Model
 from unshard.sources.roles import (
     EMBEDDING,
@@ -22,36 +23,63 @@ from unshard.sources.roles import (
     Owner,
     Role,
 )
+from unshard.weights.merge import Merged, RescaledBias
 from unshard.weights.rules import Expression, FirstRows, Rule, Take, Transposed, Zeros
 
 
-def rules_for(fit: Fit, stored_rows: int, kept_rows: int) -> list[Rule]:
-    """The rows are the vocabulary's. A weight that only the class has starts as zeros."""
-    import_all("unshard.families.ops")
-    names = fit.family.names
-    shapes: dict[Shape, Shape] = {}  # few differ, so the rules share them
-    in_source = {
-        weight.role: shapes.setdefault(weight.shape, weight.shape)
-        for weight in _weights(fit.source, names, stored_rows)
-    }
+class Tensors:
+    """The rows are the vocabulary's."""
 
-    def expression(role: Role, shape: Shape) -> Expression:
-        found: Expression = Take(role, in_source[role]) if role in in_source else Zeros(shape)
-        for edit in fit.edits.get(role.owner._replace(expert=None), ()):
-            found = edit(role, found)
-        is_padded = role in (EMBEDDING, HEAD, HEAD_BIAS) and kept_rows != stored_rows
-        return FirstRows(found, kept_rows) if is_padded else found
+    def __init__(
+        self, fit: Fit, stored_rows: int, kept_rows: int, adapter: Adapter = NO_ADAPTER
+    ) -> None:
+        import_all("unshard.families.ops")
+        self.names = fit.family.names
+        self._fit, self._adapter = fit, adapter
+        self._stored_rows, self._kept_rows = stored_rows, kept_rows
+        shapes: dict[Shape, Shape] = {}  # few differ, so the rules share them
+        self._in_source = {
+            weight.role: shapes.setdefault(weight.shape, weight.shape)
+            for weight in _weights(fit.source, self.names, stored_rows)
+        }
 
-    rules = []
-    for target, group in groupby(_weights(fit.computed, names, stored_rows), attrgetter("target")):
-        own = list(group)
-        parts, first = tuple(expression(weight.role, weight.shape) for weight in own), own[0]
-        whole = parts[0] if len(parts) == 1 and not first.target_shape else first.join(parts)
-        if names.transposed and first.role.owner.block and len(first.shape) == 2:
-            whole = Transposed(whole)
-        shape = (1, kept_rows) if first.role == HEAD_BIAS else first.target_shape
-        rules.append(Rule(target, whole, first.may_be_cast, shape))
-    return sorted(rules, key=lambda rule: names.zeros_last and not rule.expression.roles)
+    def rules(self) -> list[Rule]:
+        rules = []
+        for target, own in self.by_target():
+            parts, first = tuple(self.edited(w.role, self._unedited(w)) for w in own), own[0]
+            whole = parts[0] if len(parts) == 1 and not first.target_shape else first.join(parts)
+            if self.names.transposed and first.role.owner.block and len(first.shape) == 2:
+                whole = Transposed(whole)
+            shape = (1, self._kept_rows) if first.role == HEAD_BIAS else first.target_shape
+            rules.append(Rule(target, whole, first.may_be_cast, shape))
+        return sorted(rules, key=lambda rule: self.names.zeros_last and not rule.expression.roles)
+
+    def by_target(self) -> Iterator[tuple[str, list[Weight]]]:
+        held = _weights(self._fit.computed, self.names, self._stored_rows)
+        return ((target, list(own)) for target, own in groupby(held, attrgetter("target")))
+
+    def is_in_source(self, role: Role) -> bool:
+        return role in self._in_source
+
+    def take(self, role: Role) -> Take:
+        return Take(role, self._in_source[role])
+
+    def edited(self, role: Role, weight: Expression) -> Expression:
+        for edit in self._fit.edits.get(role.owner._replace(expert=None), ()):
+            weight = edit(role, weight)
+        is_padded = role in (EMBEDDING, HEAD, HEAD_BIAS) and self._kept_rows != self._stored_rows
+        return FirstRows(weight, self._kept_rows) if is_padded else weight
+
+    def _unedited(self, weight: Weight) -> Expression:
+        """A weight that only the class has starts as zeros."""
+        if not self.is_in_source(role := weight.role):
+            return Zeros(weight.shape)
+        if low_rank := self._adapter.low_ranks.get(role):
+            return Merged(self.take(role), low_rank)
+        if role.is_bias and (low_rank := self._adapter.of_bias(role)):
+            matrix = self.take(role._replace(is_bias=False))
+            return RescaledBias(self.take(role), Merged(matrix, low_rank))
+        return self.take(role)
 
 
 def _weights(model: Model, names: Names, rows: int) -> Iterator[Weight]:
