@@ -59,7 +59,13 @@ class Anatomy:
 
 def is_norm(module: nn.Module) -> bool:
     own = list(module.parameters(recurse=False))
-    return bool(own) and all(p.dim() == 1 for p in own) and not any(module.children())
+    is_vectors = bool(own) and all(p.dim() == 1 for p in own) and not any(module.children())
+    return is_vectors and not type(module).__module__.startswith("peft.")  # DoRA's magnitudes
+
+
+def unwrapped(module: Any) -> Any:
+    """What an adapter has been put around."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
 
 
 def trace(candidate: Candidate, reference: Reference) -> Anatomy:
@@ -133,7 +139,7 @@ def _steps(parent: nn.Module, layer: nn.Module | None) -> Iterator[Step]:
 
 
 def _has_own_weights(module: nn.Module) -> bool:
-    return any(True for _ in module.parameters(recurse=False))
+    return any(True for _ in unwrapped(module).parameters(recurse=False))
 
 
 def _is_matrix(module: nn.Module) -> bool:

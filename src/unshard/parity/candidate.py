@@ -25,7 +25,11 @@ class Candidate:
     """The model under test. The `Reference` is what it has to match."""
 
     def __init__(
-        self, config: dict[str, Any], stored: Mapping[str, Tensor], device: torch.device
+        self,
+        config: dict[str, Any],
+        stored: Mapping[str, Tensor],
+        device: torch.device,
+        adapter_config: dict[str, Any] | None = None,
     ) -> None:
         self.written_config = config
         self.stored = stored
@@ -34,6 +38,10 @@ class Candidate:
         self.model = _weightless(config, self.encoder_only)
         self.config = self.model.config
         self.loading = loading.find(self.model, config, stored)
+        if adapter_config is not None:
+            from unshard.parity import peft_model  # slow to import
+
+            peft_model.wrap(self.model, adapter_config, stored, self.loading)
         self._working: set[nn.Module] | None = None
         self._attach_weights()
 
@@ -69,6 +77,7 @@ class Candidate:
                 for name, value in table.items():
                     if (key := f"{path}.{name}".lstrip(".")) in in_files:
                         table[name] = weight = StoredWeight(tuple(value.shape), self.device)
+                        weight._is_param = table is module._parameters
                         weight.pieces = self.loading.pieces.get(key, [])
                         weight.is_muted = partial(self._is_muted, module)
 

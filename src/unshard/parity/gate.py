@@ -22,17 +22,20 @@ from unshard.parity import (
     structure,
     tables,
     text,
+    unrounded,
     whole_model,
 )
+from unshard.parity.adapted_weights import AdaptedWeights
 from unshard.parity.candidate import Candidate
 from unshard.parity.comparison import Comparison
 from unshard.parity.generation import generate_on_both_sides
 from unshard.parity.recorded import Recording
-from unshard.parity.reference import Reference
+from unshard.parity.reference import Inputs, Reference
 from unshard.parity.rounding import Rounding
 from unshard.parity.source_weights import SourceWeights
 from unshard.parity.torch_state import plain_float32
 from unshard.parity.verdict import NOT_FINITE, Check, Proof, Verdict
+from unshard.sources.adapters.adapter import Adapter
 from unshard.sources.model import Model
 from unshard.sources.roles import Parameter, Role
 
@@ -47,9 +50,13 @@ TOKENS_IF_SMALL, TOKENS_IF_LARGE = 48, 16
 class Source:
     model: Model
     parameters: Mapping[Role, Parameter]
+    adapter: Adapter
     unpadded_rows: int
     text: text.SourceText
     recorded: Mapping[str, Tensor] | None = None
+
+    def weights(self, device: torch.device, roundings: Mapping[Role, Rounding]) -> SourceWeights:
+        return AdaptedWeights(self.parameters, device, roundings, self.adapter)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,12 @@ class Folder:
     tensors: Mapping[str, Tensor]
     roundings: Mapping[Role, Rounding]
     tokenizer: Path | None
+    unrounded: Mapping[str, Tensor]  # see unrounded.py
+    adapter_config: dict[str, Any] | None  # `tensors` are then the base's and the adapter's
+
+    def candidate(self, device: torch.device, as_stored: bool = False) -> Candidate:
+        tensors = self.tensors if as_stored else {**self.tensors, **self.unrounded}
+        return Candidate(self.config, tensors, device, self.adapter_config)
 
 
 def choose_device(name: str) -> torch.device:
@@ -79,11 +92,11 @@ def judge(
 ) -> Verdict:
     device = choose_device(device_name)
     with plain_float32(device):
-        candidate = Candidate(folder.config, folder.tensors, device)
+        candidate = folder.candidate(device)
         model = source.model
         if candidate.encoder_only and "encoder" in model.stacks:
             model = model.encoder_only()
-        reference = Reference(model, SourceWeights(source.parameters, device, folder.roundings))
+        reference = Reference(model, source.weights(device, folder.roundings))
         recording = None if source.recorded is None else Recording(source.recorded, reference)
         proof: Proof = "recorded" if recording else "reference"
         verdict = Verdict(proof, tolerance, device.type, notes=candidate.loading.notes)
@@ -98,7 +111,8 @@ def judge(
             return replace(verdict, checks=_in_order(comparison))
 
         is_small = sum(math.prod(t.shape) for t in folder.tensors.values()) <= SMALL_MODEL
-        loss = _compare_numbers(comparison, is_small, recording, progress)
+        final = _compare_numbers(comparison, is_small, progress)
+        loss = _compare_unrounded(comparison, source, folder, recording, *final)
         defaults.check(comparison, source.text, folder.generation_config)
         tokenizer = folder.tokenizer and text.check_tokenizer(
             comparison, source.text, folder.tokenizer
@@ -118,10 +132,9 @@ def judge(
 def _compare_numbers(
     comparison: Comparison,
     is_small: bool,
-    recording: Recording | None,
     progress: Callable[[float], None],
-) -> dict[str, float] | None:
-    """Returns what a cast has cost, if there was one."""
+) -> tuple[Inputs, torch.Tensor, torch.Tensor]:
+    """Returns a prompt, and the candidate's and the reference's result for it."""
     reference = comparison.reference
     stream_scale.undo(comparison)
     tables.check(comparison)
@@ -133,18 +146,30 @@ def _compare_numbers(
     cache.check(comparison, tokens, steps=2 if is_small else 1, every_block=is_small)
     prompt = {key: rows[:1] for key, rows in inputs.items()}
     whole_model.check_end_to_end(comparison, prompt, found, wanted)
+    return prompt, found, wanted
 
+
+def _compare_unrounded(
+    comparison: Comparison,
+    source: Source,
+    folder: Folder,
+    recording: Recording | None,
+    prompt: Inputs,
+    found: torch.Tensor,
+    wanted: torch.Tensor,
+) -> dict[str, float] | None:
+    """Returns what rounding has cost, if there was any."""
     forward: whole_model.Forward = comparison.candidate
-    loss, weights = None, reference.weights
-    if weights.lost_precision:
+    reference, device = comparison.reference, comparison.device
+    if is_lossy := unrounded.check(comparison, folder.tensors, folder.unrounded):
+        found = whole_model.result(comparison, folder.candidate(device, as_stored=True), prompt)
+    if reference.weights.lost_precision:
         # The candidate was held to the rounded reference. The unrounded one now stands in for it.
-        forward = exact = Reference(
-            reference.model, SourceWeights(weights.parameters, weights.device, {})
-        )
-        loss = whole_model.rounding_loss(comparison, exact, prompt, found)
+        forward, is_lossy = Reference(reference.model, source.weights(device, {})), True
+        wanted = whole_model.result(comparison, forward, prompt)
     if recording:
         whole_model.check_recording(comparison, forward, recording)
-    return loss
+    return whole_model.rounding_loss(comparison, found, wanted) if is_lossy else None
 
 
 def _in_order(comparison: Comparison) -> list[Check]:

@@ -36,6 +36,8 @@ class SourceWeights:
         match parameter.arrangement:
             case Arrangement.ROWS:
                 values = torch.cat(pieces)
+            case Arrangement.COLUMNS:
+                values = torch.cat(pieces, 1)
             case Arrangement.OWN_COLUMNS:
                 values = torch.cat([p.chunk(len(pieces), 1)[i] for i, p in enumerate(pieces)], 1)
             case Arrangement.KERNEL:
@@ -43,7 +45,7 @@ class SourceWeights:
             case _:
                 values = pieces[0]
         rounding = self.roundings.get(rounded_like or role) or self.roundings.get(role)
-        return self._rounder(rounding)(_own_share(values.movedim(0, -1), parameter).movedim(-1, 0))
+        return self._rounder(rounding)(own_share(values.movedim(0, -1), parameter).movedim(-1, 0))
 
     def lookup(self, role: Role, ids: torch.Tensor) -> torch.Tensor:
         """Each rank answers for its own range of ids."""
@@ -63,10 +65,14 @@ class SourceWeights:
         for role in (Role(owner, part) for part in parts):
             parameter, rounding = self.parameters[role], self.roundings.get(role)
             if (key := (parameter.pieces[0], rounding)) not in products:
-                products[key] = _product(x, parameter, self._rounder(rounding))
-            result, bias = _own_share(products[key], parameter), role._replace(is_bias=True)
-            results.append(result + self.whole(bias) if bias in self.parameters else result)
+                products[key] = product(x, parameter, self._rounder(rounding))
+            results.append(self.finish(role, x, own_share(products[key], parameter)))
         return results
+
+    def finish(self, role: Role, x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        """What a linear layer does after its product with `x`."""
+        bias = role._replace(is_bias=True)
+        return result + self.whole(bias) if bias in self.parameters else result
 
     def linear(self, owner: Owner, x: torch.Tensor, part: Part) -> torch.Tensor:
         return self.project(owner, x, part)[0]
@@ -85,7 +91,9 @@ class SourceWeights:
         return rounded
 
 
-def _product(x: torch.Tensor, parameter: Parameter, adjust: streaming.Adjust) -> torch.Tensor:
+def product(
+    x: torch.Tensor, parameter: Parameter, adjust: streaming.Adjust = streaming.unchanged
+) -> torch.Tensor:
     ranks = parameter.pieces
     if parameter.arrangement in _KERNELS:
         return streaming.times(x, ranks[0], adjust)
@@ -96,7 +104,7 @@ def _product(x: torch.Tensor, parameter: Parameter, adjust: streaming.Adjust) ->
     return torch.cat([streaming.times_transposed(x, rank, adjust) for rank in working], -1)
 
 
-def _own_share(outputs: torch.Tensor, parameter: Parameter) -> torch.Tensor:
+def own_share(outputs: torch.Tensor, parameter: Parameter) -> torch.Tensor:
     """Of a fused layer's outputs, which are (groups, the parts side by side)."""
     if not (fusion := parameter.fusion):
         return outputs

@@ -9,7 +9,7 @@ import torch
 from unshard.parity import measure
 from unshard.parity.comparison import Comparison
 from unshard.parity.recorded import RECORDED, Recording
-from unshard.parity.reference import Inputs, Reference
+from unshard.parity.reference import Inputs
 from unshard.parity.torch_state import in_float64
 from unshard.parity.verdict import END_TO_END
 
@@ -20,11 +20,11 @@ DEPTH_ALLOWANCE = 10  # times the tolerance, for results that went through every
 def check_end_to_end(
     comparison: Comparison, prompt: Inputs, found: torch.Tensor, wanted: torch.Tensor
 ) -> None:
-    by_source = partial(_result, comparison, comparison.reference, prompt)
+    by_source = partial(result, comparison, comparison.reference, prompt)
     probe, error = "a padded prompt", measure.relative_error(found, wanted)
     if error > DEPTH_ALLOWANCE * comparison.tolerance and not comparison.has_faults:
         with in_float64():  # a class may round more than the source, as in a chunked scan
-            found = _result(comparison, comparison.candidate, prompt)
+            found = result(comparison, comparison.candidate, prompt)
             error = min(error, measure.relative_error(found, by_source()))
         probe += ", repeated in float64"
     _judge(comparison, END_TO_END, probe, error, by_source)
@@ -57,16 +57,15 @@ def _judge(
 
 
 def rounding_loss(
-    comparison: Comparison, exact: Reference, prompt: Inputs, found: torch.Tensor
+    comparison: Comparison, found: torch.Tensor, wanted: torch.Tensor
 ) -> dict[str, float] | None:
-    wanted = _result(comparison, exact, prompt)
     loss = {"relative_error": measure.relative_error(found, wanted)}
-    if exact.model.head:
+    if comparison.reference.model.head:
         loss |= measure.agreement(found, wanted)
     return loss if all(map(math.isfinite, loss.values())) else None
 
 
-def _result(comparison: Comparison, forward: Forward, prompt: Inputs) -> torch.Tensor:
+def result(comparison: Comparison, forward: Forward, prompt: Inputs) -> torch.Tensor:
     reference = comparison.reference
-    result = forward(prompt)[reference.inputs_of(reference.last_stack, prompt)[1]]
-    return result[:, : comparison.rows] if reference.model.head else result
+    real = forward(prompt)[reference.inputs_of(reference.last_stack, prompt)[1]]
+    return real[:, : comparison.rows] if reference.model.head else real

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshard.parity.anatomy import unwrapped
 from unshard.parity.branch import Branch, Context, normalize
 from unshard.parity.comparison import Comparison
 from unshard.parity.hooks import Enough
@@ -108,13 +109,15 @@ class ExpertsBranch(Branch[Experts], op=Experts):
 
     def _check_router(self, comparison: Comparison) -> None:
         mixture = comparison.anatomy.op(self.owner)
-        router: Any = next((m for m in mixture.children() if hasattr(m, "top_k")), None)
-        sizes = (router.weight.shape[0], router.top_k) if router else (0, 0)
+        router: Any = next((m for m in mixture.children() if hasattr(unwrapped(m), "top_k")), None)
+        sizes = (unwrapped(router).weight.shape[0], unwrapped(router).top_k) if router else (0, 0)
         if sizes != (own := (self.op.count, self.op.router.top_k)):
             fault = "it takes {1} of {0} experts, where the source takes {3} of {2}"
             comparison.state(self.owner, "the router", fault.format(*sizes, *own))
             return
-        noise = comparison.noise(max(256, ROUTED_TOKENS * self.op.count), router.weight.shape[1])
+        noise = comparison.noise(
+            max(256, ROUTED_TOKENS * self.op.count), comparison.reference.model.hidden
+        )
         x = normalize(noise, self.block.norm_before, Role(self.owner, NORM_BEFORE), self.weights)
         found, shares, chosen = _routing(comparison, mixture, router, x)
         wanted = self.weights.linear(self.owner, x, ROUTER)
