@@ -79,8 +79,11 @@ def show_result(result: "Result", source: str) -> None:
     rows += [("Note", note) for note in result.record.notes]
     if result.verdict.proof == "none":
         advice = shlex.join(["unshard", "verify", without_credentials(source), result.out])
+        advice += " --base BASE" * bool(result.record.base)
     elif version:
         advice = f"mlflow.pyfunc.load_model({version.uri!r}), or browse with `unshard ui`"
+    elif result.record.is_adapter:
+        advice = f"peft.PeftModel.from_pretrained(converted_base, {result.out!r})"
     else:
         advice = f"transformers.{result.record.architecture}.from_pretrained({result.out!r})"
     _print([*rows, ("Next", advice)])
@@ -106,9 +109,10 @@ def _about(about: "Description") -> Rows:
     )
     rows = [
         ("Source", about.source_format + ("" if about.step is None else f", step {about.step}")),
+        *([("Base", about.base)] if about.base else []),
         (
-            "Model",
-            f"{about.architecture}, {about.parameters:,} parameters in {about.dtype}, {size}",
+            "Adapter" if about.is_adapter else "Model",
+            f"{'for ' * about.is_adapter}{about.architecture}, {about.parameters:,} parameters in {about.dtype}, {size}",
         ),
     ]
     if about.unknown_settings:

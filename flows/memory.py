@@ -98,7 +98,7 @@ def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
 
 def _places(step: Model, inputs: list[list[str]]) -> list[Place]:
     """Opened with the credentials of the step's own addresses."""
-    typed = (step.source, step.options.get("tokenizer"), step.options.get("expect"))
+    typed = (step.source, *map(step.options.get, ("tokenizer", "expect", "base")))
     roots = {_host(place.store): place for place in map(open_place, filter(None, ("/", *typed)))}
     return [roots[host].at(path) for host, path in inputs if host in roots]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from unshard.containers.documents import read_typed_json
+from unshard.containers.model_folder import ADAPTER_CONFIG
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.parity.verdict import Verdict
@@ -41,7 +42,7 @@ class Keywords(TypedDict, total=False):
     adapter: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inspection(Description):
     config: dict[str, Any]
     origins: dict[str, str]  # where each config value comes from
@@ -74,11 +75,12 @@ def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdic
     Raises `ParityFailure` if they differ. Its `report` is then a page beside OUT.
     """
     address, folder = os.fspath(out), open_place(out)
-    if not (folder / "config.json").is_file():
+    is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
+    if not (is_adapter or (folder / "config.json").is_file()):
         raise Refusal(f"{folder} has no config.json, so it is not a Transformers folder.")
-    config = read_typed_json(folder / "config.json")
+    config = {} if is_adapter else read_typed_json(folder / "config.json")
     is_encoder = "EncoderModel" in str(config.get("architectures"))
-    chosen = replace(_options(options), no_parity=False)
+    chosen = replace(_options(options), no_parity=False, adapter=is_adapter)
     chosen = replace(chosen, encoder_only=chosen.encoder_only or is_encoder)
     beside = None if is_remote(address) else local_path(address).resolve().parent
     near = beside if beside and os.access(beside, os.W_OK) else None

@@ -88,6 +88,7 @@ def finish(remapped: Remapped) -> Built:
         written = Record(
             **vars(planned.description),
             fingerprint=planned.fingerprint,
+            base_fingerprint=planned.base_fingerprint,
             weights_recipe=planned.weights_recipe,
             files=dict(sorted((remapped.weights | planned.small_checksums).items())),
             unshard_version=unshard.__version__,

@@ -15,7 +15,12 @@ from unshard.pipeline.record import NewerFormat, Record
 UNFINISHED = "conversion/unfinished.json"
 WORKSPACE_INSIDE = ".unshard-partial"
 # Transformers would read these, beside our files or in their place.
-_CHANGE_THE_MODEL = {"model.safetensors", "adapter_config.json", "generation_config.json"}
+_CHANGE_THE_MODEL = {
+    "model.safetensors",
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+}
 _CHANGE_THE_TOKENIZER = {
     *("special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("chat_template.jinja", "additional_chat_templates"),

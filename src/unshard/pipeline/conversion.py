@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from unshard.containers.place import Place, is_remote, local_path, open_place
@@ -13,7 +14,7 @@ from unshard.pipeline.destination import require_apart
 from unshard.pipeline.options import Options
 from unshard.pipeline.out import Out, OwnFolder, claim
 from unshard.pipeline.planning import Loaded, Planned
-from unshard.pipeline.release import Proven, Result
+from unshard.pipeline.release import Proven, Result, Version
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,24 @@ class Steps:
         address = out if isinstance(out, str) else str(out.stem(None))
         place = planning.open_source(source, folder if is_remote(address) else local_path(address))
         require_apart(place, address)
+        if options.base:
+            require_apart(open_place(options.base), address, "--base")
         with _blaming_a_changed_source(place):
             planned = self.plan(self.load(place, options))
             with claim(out, planned, folder) as claimed:
                 return self.publish(self.prove(self.finish(self.remap(planned, claimed))))
+
+
+def convert_base(
+    adapter: Planned, out: OwnFolder, folder: Path, register: Callable[[Proven], Version]
+) -> Result:
+    """The model that a PEFT folder is loaded over."""
+    options = replace(adapter.options, adapter=False, base=None, dtype=None, expect=None)
+    steps = Steps(
+        load=partial(planning.load_base_of, adapter),
+        publish=partial(release.publish, register=register),
+    )
+    return steps.run(str(adapter.options.base), out, options, folder)
 
 
 @contextmanager

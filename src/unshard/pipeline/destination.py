@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from unshard.containers.inputs import Inputs
+from unshard.containers.model_folder import ADAPTER_CONFIG
 from unshard.containers.place import Place, is_remote, is_web, local_path, open_place
 from unshard.errors import Refusal, UsageError
 from unshard.pipeline import record
@@ -15,7 +16,7 @@ from unshard.pipeline.contents import UNFINISHED, WORKSPACE_INSIDE, Contents
 from unshard.pipeline.files import sync
 from unshard.pipeline.workspace import Workspace
 
-LAST = "config.json"  # a folder without it does not load
+LAST = ("config.json", ADAPTER_CONFIG)  # a folder without one does not load
 
 
 class Destination(ABC):
@@ -28,10 +29,10 @@ class Destination(ABC):
 
     def publish(self, workspace: Workspace, names: list[str], old: Contents) -> None:
         """File by file. Meanwhile the folder does not load, and is marked as ours to finish."""
-        new = sorted(set(names) - old.foreign, key=lambda name: (name == LAST, name))
+        new = sorted(set(names) - old.foreign, key=lambda name: (name in LAST, name))
         record.write_json(workspace.mark, {"files": sorted({*old.ours, *new})})
         self._put(workspace.mark, UNFINISHED)
-        for name in (LAST, *old.ours - {UNFINISHED, *new}):
+        for name in (*(set(LAST) - old.foreign), *old.ours - {UNFINISHED, *new}):
             self._delete(name)
         for name in new:
             self._put(workspace.model / name, name)
@@ -140,9 +141,9 @@ def open_destination(address: str, folder: Path) -> Destination:
     return Bucket(address, folder) if is_remote(address) else Folder(address)
 
 
-def require_apart(source: Place, out: str) -> None:
+def require_apart(source: Place, out: str, name: str = "SOURCE") -> None:
     if is_web(out):
         raise UsageError(f"OUT is {out}, and a web server can only be read.")
     one, other = (f"{str(place).rstrip('/')}/" for place in (source, open_place(out)))
     if one.startswith(other) or other.startswith(one):
-        raise Refusal(f"OUT ({out}) and SOURCE lie one inside the other. Choose an OUT elsewhere.")
+        raise Refusal(f"OUT ({out}) and {name} lie one inside the other. Choose an OUT elsewhere.")

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Container, Iterable
 
 from unshard.containers.canonical import canonical_text
 from unshard.containers.inputs import Inputs
-from unshard.containers.tensor import Chunk
+from unshard.containers.storage import Storage
+from unshard.containers.tensor import Chunk, Tensor
 from unshard.pipeline.options import Options, parse_size
 from unshard.pipeline.target import Target
 from unshard.sources.checkpoint import Checkpoint
@@ -20,20 +20,17 @@ def fingerprint(checkpoint: Checkpoint, inputs: Inputs, options: Options, target
     Stored models are known by it, so it holds no name or order of our own.
     """
     inventory, plan = checkpoint.inventory, target.plan
-    left_out = (piece for role in plan.unused for piece in inventory.parameters[role].pieces)
-    unread = {chunk.storage for piece in left_out for chunk in piece.chunks}
+    unused = () if target.peft else plan.unused  # an adapter is known by its base too
+    left_out = (piece for role in unused for piece in inventory.parameters[role].pieces)
+    unread = {storage for piece in left_out for storage in piece.storages()}
     unread -= set(storages_of(plan.shards))
-    tensors = (
-        _digest([tensor.name, tensor.dtype, tensor.shape, sorted(map(_describe, chunks))])
-        for tensor in inventory.stored
-        if (chunks := [chunk for chunk in tensor.chunks if chunk.storage not in unread])
-    )
     is_cast = any(
-        output.dtype != output.exact_dtype
+        output.dtype != output.default_dtype
         for output in plan.outputs
         if output.rule.expression.roles
     )
     chosen = {
+        "adapter": options.adapter,
         "dtype": is_cast and options.dtype,
         "encoder_only": options.encoder_only,
         "max_shard_size": len(plan.shards) > 1 and parse_size(options.max_shard_size),
@@ -41,7 +38,19 @@ def fingerprint(checkpoint: Checkpoint, inputs: Inputs, options: Options, target
         "set": options.set,
     }
     in_effect = canonical_text("The options", {key: v for key, v in chosen.items() if v})
-    return _digest([sorted(tensors), sorted(inputs.documents), in_effect])
+    return _digest([_each(inventory.stored, unread), sorted(inputs.documents), in_effect])
+
+
+def of_weights(checkpoint: Checkpoint) -> str:
+    return _digest(_each(checkpoint.inventory.stored))
+
+
+def _each(tensors: list[Tensor], unread: Container[Storage] = ()) -> list[str]:
+    return sorted(
+        _digest([tensor.name, tensor.dtype, tensor.shape, sorted(map(Chunk.describe, chunks))])
+        for tensor in tensors
+        if (chunks := [chunk for chunk in tensor.chunks if chunk.storage not in unread])
+    )
 
 
 def recipe(shards: Iterable[Shard]) -> str:
@@ -53,13 +62,9 @@ def recipe(shards: Iterable[Shard]) -> str:
             folds = [
                 (len(rows), float(b.scale), float(b.shift)) for rows, b in output.placed_bands()
             ]
-            chunks = list(map(_describe, output.tensor.chunks))
+            chunks = list(map(Chunk.describe, output.tensor.chunks))
             digest.update(json.dumps([output.tensor.dtype, folds, chunks]).encode())
     return digest.hexdigest()
-
-
-def _describe(chunk: Chunk) -> tuple[Any, ...]:
-    return chunk.origin, chunk.shape, chunk.offset, chunk.strides, chunk.storage.checksum()
 
 
 def _digest(value: object) -> str:

@@ -1,7 +1,7 @@
 """The steps that only read: `load` finds the checkpoint, and `plan` decides what it becomes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from isal import isal_zlib
 
 from unshard.containers.inputs import Inputs
 from unshard.containers.place import Place, open_place
-from unshard.pipeline import given_config, identity, progress
+from unshard.errors import Causes, Refusal
+from unshard.pipeline import fine_tune, given_config, identity, progress
 from unshard.pipeline.options import Options
 from unshard.pipeline.record import Description
 from unshard.pipeline.target import Target, synthesize
@@ -24,7 +25,8 @@ from unshard.weights import manifests
 class Loaded:
     source: Place
     options: Options
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # of an adapter, with its base's tensors
+    base: Checkpoint | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Planned(Loaded):
     def fingerprint(self) -> str:
         """Free once the weights have been copied, or where the container stores checksums."""
         return identity.fingerprint(self.checkpoint, self.source.inputs, self.options, self.target)
+
+    @cached_property
+    def base_fingerprint(self) -> str | None:
+        return identity.of_weights(self.base) if self.base else None
 
     @cached_property
     def weights_recipe(self) -> str:
@@ -67,6 +73,8 @@ class Planned(Loaded):
             has_tokenizer=target.exports_tokenizer,
             unknown_settings=self.checkpoint.unknown_settings,
             notes=target.notes,
+            base=_with_step(self.base) if self.base else None,
+            is_adapter=bool(target.peft),
         )
 
     def source_manifest(self) -> Iterator[manifests.Row]:
@@ -74,6 +82,10 @@ class Planned(Loaded):
 
     def target_manifest(self) -> Iterator[manifests.Row]:
         return manifests.target_manifest(self.checkpoint.inventory, self.target.plan)
+
+
+def _with_step(checkpoint: Checkpoint) -> str:
+    return checkpoint.format + ("" if checkpoint.step is None else f", step {checkpoint.step}")
 
 
 def open_source(address: str, near: Path | None = None) -> Place:
@@ -87,7 +99,22 @@ def load(source: Place, options: Options) -> Loaded:
         fallback = given_config.as_training_settings(given_config.read(options, source.inputs))
         base = open_place(options.base, source.inputs) if options.base else None
         supplied = Supplied(options.set, fallback, options.ignore_settings, base)
-        return Loaded(source, options, locate.load(source, supplied))
+        checkpoint, under = locate.load(source, supplied), None
+        if checkpoint.inventory.adapter.low_ranks:
+            under = fine_tune.load_base(checkpoint, supplied)
+            checkpoint = fine_tune.over(under, checkpoint, is_merged=not options.adapter)
+        elif options.adapter:
+            raise Refusal(f"{source} is a whole model, and --adapter needs a LoRA or DoRA save.")
+        Causes(supplied.unused()).refuse_if_any()
+        return Loaded(source, options, checkpoint, under)
+
+
+def load_base_of(adapter: Planned, base: Place, options: Options) -> Loaded:
+    """By itself, so that nothing of one step of the adapter is part of its identity."""
+    assert adapter.base is not None
+    supplied = Supplied(options.set, {}, options.ignore_settings, base)
+    trained = replace(adapter.checkpoint, model=adapter.base.model)
+    return Loaded(base, options, fine_tune.load_base(trained, supplied), None)
 
 
 def plan(loaded: Loaded, needs_tokenizer: bool = True) -> Planned:
@@ -95,4 +122,4 @@ def plan(loaded: Loaded, needs_tokenizer: bool = True) -> Planned:
         target = synthesize(
             loaded.checkpoint, loaded.options, loaded.source.inputs, needs_tokenizer
         )
-        return Planned(loaded.source, loaded.options, loaded.checkpoint, target)
+        return Planned(loaded.source, loaded.options, loaded.checkpoint, loaded.base, target)

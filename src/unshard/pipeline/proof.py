@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unshard.containers import model_folder
 from unshard.containers.documents import read_typed_json
@@ -18,15 +18,17 @@ from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
 from unshard.parity.verdict import NEEDS_VERSION_5, Verdict
-from unshard.pipeline import pages, progress, rounding
+from unshard.pipeline import base_folder, pages, progress, rounding
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.target import Target
 from unshard.privacy import telemetry_off
 from unshard.tokenizer import carried, transformers_folder
 from unshard.weights import writer
+from unshard.weights.plan import Plan
 
 if TYPE_CHECKING:
+    from unshard.parity.gate import Folder
     from unshard.parity.text import SourceText
 
 
@@ -37,7 +39,11 @@ def importing_meanwhile(options: Options) -> Iterator[None]:
         yield
         return
     with telemetry_off(), ThreadPoolExecutor(1) as pool:
-        for module in ("unshard.parity.gate", "transformers.modeling_utils"):
+        for module in (
+            "unshard.parity.gate",
+            "transformers.modeling_utils",
+            *["peft"] * options.adapter,
+        ):
             pool.submit(importlib.import_module, module)
         yield
 
@@ -83,41 +89,65 @@ def judge(planned: Planned, folder: Place) -> Verdict:
     target = planned.target
     with progress.step("parity"), tempfile.TemporaryDirectory() as scratch:
         with importing_meanwhile(planned.options):
-            writer.unpack_source(target.plan.shards)
+            writer.unpack_source(target.all_shards)
         from unshard.parity import gate
 
         checks_tokenizer = target.exports_tokenizer and has_tokenizer(folder)
         recorded, digest = recording(planned.options)
-        config, generation = (
-            read_typed_json(folder / "config.json"),
-            folder / "generation_config.json",
-        )
-        tensors = model_folder.open_weights(folder, config)
+        tokenizer = _tokenizer_on_disk(folder, Path(scratch)) if checks_tokenizer else None
+        candidate = _candidate(planned, folder, tokenizer)
         verdict = gate.judge(
             gate.Source(
                 planned.checkpoint.model,
                 planned.checkpoint.inventory.parameters,
+                planned.checkpoint.inventory.adapter,
                 target.config["vocab_size"],
                 _source_text(target, checks_tokenizer),
                 recorded,
             ),
-            gate.Folder(
-                config,
-                read_typed_json(generation) if generation.exists() else None,
-                tensors,
-                rounding.by_role(target.plan, tensors),
-                _tokenizer_on_disk(folder, Path(scratch)) if checks_tokenizer else None,
-            ),
+            candidate,
             planned.options.tolerance,
             planned.options.device,
             partial(progress.advance, "parity"),
         )
-        writer.verify_source(target.plan.shards)
+        writer.verify_source(target.all_shards)
     unchecked = [] if checks_tokenizer else ["No tokenizer was checked."]
     # The plan may have said so already, and with a better reason.
-    is_said = config == target.config and any(NEEDS_VERSION_5 in note for note in target.notes)
+    is_said = candidate.config == target.config and any(
+        NEEDS_VERSION_5 in note for note in target.notes
+    )
     notes = [note for note in verdict.notes if not (is_said and NEEDS_VERSION_5 in note)]
     return replace(verdict, expected_digest=digest, notes=notes + unchecked)
+
+
+def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> "Folder":
+    from unshard.parity.gate import Folder
+
+    target, generation = planned.target, folder / "generation_config.json"
+    if target.peft:
+        adapter_config = read_typed_json(folder / model_folder.ADAPTER_CONFIG)
+        config, tensors = _base(planned, target.peft.base)
+        tensors |= model_folder.open_adapter(folder)
+    else:
+        config, adapter_config = read_typed_json(folder / "config.json"), None
+        tensors = model_folder.open_weights(folder, config)
+    return Folder(
+        config,
+        read_typed_json(generation) if generation.exists() else None,
+        tensors,
+        rounding.by_role(target.plan, tensors),
+        tokenizer,
+        rounding.unrounded(target.plan, tensors),
+        adapter_config,
+    )
+
+
+def _base(planned: Planned, converted: Plan) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What a user loads an adapter over: the given folder, or the checkpoint's conversion."""
+    if planned.base and planned.base.format == base_folder.FORMAT and (place := planned.base.place):
+        config = read_typed_json(place / "config.json")
+        return config, model_folder.open_weights(place, config)
+    return planned.target.config, {o.rule.target: o.unrounded() for o in converted.outputs}
 
 
 def _source_text(target: Target, with_samples: bool) -> "SourceText":

@@ -18,7 +18,11 @@ TELLING_FILES = ("config.json", "tokenizer.json", TEMPLATE)
 def has_planned_bytes(earlier: Record, planned: Planned) -> bool:
     shards = {shard.file for shard in planned.target.plan.shards}
     small = {name: checksum for name, checksum in earlier.files.items() if name not in shards}
-    return earlier.weights_recipe == planned.weights_recipe and small == planned.small_checksums
+    return (
+        earlier.weights_recipe == planned.weights_recipe
+        and small == planned.small_checksums
+        and (not earlier.is_adapter or earlier.base_fingerprint == planned.base_fingerprint)
+    )
 
 
 def is_current(earlier: Record, planned: Planned) -> bool:
@@ -73,4 +77,5 @@ def behaves_alike(one: Record, other: Record) -> bool:
     def read_by_transformers(record: Record) -> dict[str, int]:
         return {name: crc for name, crc in record.files.items() if name not in SENTENCEPIECE_FILES}
 
-    return read_by_transformers(one) == read_by_transformers(other)
+    has_same_base = not one.is_adapter or one.base_fingerprint == other.base_fingerprint
+    return has_same_base and read_by_transformers(one) == read_by_transformers(other)

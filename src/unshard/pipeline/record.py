@@ -32,7 +32,7 @@ class NewerFormat(Refusal):
     """The record is whole, but of a later release."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Description:
     """What a checkpoint is, and what it becomes."""
 
@@ -46,14 +46,17 @@ class Description:
     has_tokenizer: bool
     unknown_settings: list[str]
     notes: list[str]
+    base: str | None = None  # the format and step of what an adapter was trained on
+    is_adapter: bool = False  # a PEFT folder. The numbers and the dtype are then the adapter's.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Record(Description):
     fingerprint: str
     files: dict[str, int]  # name -> CRC-32, of the weights, the configs and the tokenizer
     unshard_version: str
-    # Format 1 has neither of the next two.
+    # Format 1 has none of the next three.
+    base_fingerprint: str | None = None  # of the base's weights
     weights_recipe: str | None = None
     reports: list[str] = field(default_factory=lambda: list(REPORTS))
     format_version: int = FORMAT_VERSION

@@ -12,8 +12,8 @@ from unshard.containers import dtypes
 from unshard.containers.tensor import Tensor
 from unshard.parity.rounding import Rounding
 from unshard.sources.roles import Role
-from unshard.weights.plan import Plan
-from unshard.weights.rules import Band
+from unshard.weights.bands import Band
+from unshard.weights.plan import Output, Plan
 
 _NARROW = ("bfloat16", "float16")
 
@@ -24,7 +24,7 @@ def by_role(plan: Plan, folder: Mapping[str, Tensor]) -> dict[Role, Rounding]:
     found: dict[Role, Rounding] = {}
     for output in plan.outputs:
         stored = folder.get(output.rule.target, usual)
-        if not stored or stored.dtype not in _NARROW:
+        if not stored or stored.dtype not in _NARROW or _has_adapter(output):
             continue
         is_named = output.rule.target in folder and stored.shape == output.tensor.shape
         for rows, band in output.placed_bands():
@@ -34,6 +34,25 @@ def by_role(plan: Plan, folder: Mapping[str, Tensor]) -> dict[Role, Rounding]:
             if rounding != Rounding(band.tensor.dtype):
                 found |= dict.fromkeys(band.roles, rounding)
     return found
+
+
+def unrounded(plan: Plan, folder: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The exact values of those that an adapter went into, and that the folder holds narrower."""
+    found = {}
+    for output in filter(_has_adapter, plan.outputs):
+        stored, exact = folder.get(output.rule.target), output.unrounded()
+        if (
+            stored
+            and stored.dtype in _NARROW
+            and stored.dtype != exact.dtype
+            and stored.shape == exact.shape
+        ):
+            found[output.rule.target] = exact
+    return found
+
+
+def _has_adapter(output: Output) -> bool:
+    return any(role.factor for role in output.rule.expression.roles)
 
 
 def _has_fold(stored: Tensor, band: Band) -> bool:
@@ -47,4 +66,4 @@ def _has_fold(stored: Tensor, band: Band) -> bool:
 
 def _first_values(tensor: Tensor) -> dtypes.Array:
     _, block = next(tensor.blocks(1 << 14))
-    return dtypes.to_float32(block.read(), tensor.dtype)
+    return block.floats()

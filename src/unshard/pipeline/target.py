@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from unshard.containers.inputs import Inputs
+from unshard.containers.model_folder import ADAPTER_CONFIG
 from unshard.engines.notes import engine_notes
 from unshard.errors import Causes, Refusal
+from unshard.families import peft_folder
 from unshard.families.choice import choose
-from unshard.families.tensors import rules_for
+from unshard.families.fit import Fit
+from unshard.families.tensors import Tensors
 from unshard.parity.verdict import NEEDS_VERSION_5
 from unshard.pipeline import given_config, tokens
 from unshard.pipeline.options import Options, parse_size
@@ -16,7 +19,14 @@ from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.model import Cited, Kind
 from unshard.sources.roles import EMBEDDING, HEAD
 from unshard.tokenizer.export import SourceTokenizer
-from unshard.weights.plan import Plan, make_plan
+from unshard.weights.plan import Plan, Shard, make_plan
+from unshard.weights.rules import Rule
+
+
+@dataclass(frozen=True)
+class Peft:
+    config: dict[str, Any]
+    base: Plan  # of what the adapter is loaded over. It is not written.
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,11 @@ class Target:
     exports_tokenizer: bool
     special_ids: tokens.SpecialIds
     notes: list[str]
+    peft: Peft | None  # `config` is then the base's
+
+    @property
+    def all_shards(self) -> list[Shard]:
+        return self.plan.shards + (self.peft.base.shards if self.peft else [])
 
     @property
     def architecture(self) -> str:
@@ -39,7 +54,8 @@ class Target:
 
     def small_files(self) -> dict[str, bytes]:
         """All that Transformers reads, but for the weights."""
-        documents = {"config.json": self.config, "generation_config.json": self.generation_config}
+        main = {ADAPTER_CONFIG: self.peft.config} if self.peft else {"config.json": self.config}
+        documents = main | {"generation_config.json": self.generation_config}
         if len(shards := self.plan.shards) > 1:
             documents["model.safetensors.index.json"] = {
                 "metadata": {"total_size": sum(output.nbytes for output in self.plan.outputs)},
@@ -80,14 +96,7 @@ def synthesize(
     if fit is None:
         raise Refusal(*causes)
     with causes.gather():
-        decoder = (r for r in inventory.parameters if r == HEAD or r.owner.stack == "decoder")
-        unused = dict.fromkeys(
-            decoder if options.encoder_only else (), "only the encoder was asked for"
-        )
-        rules = rules_for(fit, checkpoint.embedding_rows, rows)
-        plan = make_plan(
-            rules, inventory, unused, options.dtype, parse_size(options.max_shard_size)
-        )
+        plan, peft = _plan(fit, checkpoint, rows, options)
     causes.refuse_if_any()
 
     if fit.fault_in_version_4:
@@ -129,4 +138,29 @@ def synthesize(
         exports_tokenizer=tokenizer is not None and not options.no_tokenizer,
         special_ids=ids,
         notes=notes,
+        peft=peft,
     )
+
+
+def _plan(
+    fit: Fit, checkpoint: Checkpoint, rows: int, options: Options
+) -> tuple[Plan, Peft | None]:
+    inventory, size = checkpoint.inventory, parse_size(options.max_shard_size)
+    tensors = Tensors(fit, checkpoint.embedding_rows, rows, inventory.adapter)
+    if not options.adapter:
+        decoder = (r for r in inventory.parameters if r == HEAD or r.owner.stack == "decoder")
+        unused = dict.fromkeys(
+            decoder if options.encoder_only else (), "only the encoder was asked for"
+        )
+        return make_plan(tensors.rules(), inventory, unused, options.dtype, size), None
+
+    def planned(rules: list[Rule], dtype: str | None, size: int | None) -> Plan:
+        used = {role for rule in rules for role in rule.expression.roles}
+        unused = dict.fromkeys(inventory.parameters.keys() - used, "it stays in the base")
+        return make_plan(rules, inventory, unused, dtype, size)
+
+    # Planning the merge refuses tensors that are missing or have no place, as neither below would.
+    make_plan(tensors.rules(), inventory, {}, None, size)
+    rules, config = peft_folder.lay_out(tensors, inventory)
+    base = planned(Tensors(fit, checkpoint.embedding_rows, rows).rules(), None, size)
+    return planned(rules, options.dtype, None), Peft(config, base)
