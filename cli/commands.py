@@ -184,11 +184,13 @@ def init(
         str | None, Argument(metavar="[SOURCE]", help="A first checkpoint to list in params.yaml.")
     ] = None,
     name: Annotated[str | None, Option(help="Its name.", show_default="the source's name")] = None,
+    base: take.Base = None,
+    adapter: take.Adapter = False,
 ) -> None:
     """Write params.yaml, dvc.yaml and prefect.yaml here, and set DVC up."""
     from unshard.cli import project
 
-    project.set_up(Path.cwd(), source, name)
+    project.set_up(Path.cwd(), source, name, {"base": base, "adapter": adapter})
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`unshard init`: a folder set up for DVC and Prefect. Files that exist are left as they are."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import textwrap
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -15,6 +17,7 @@ from unshard.cli.failures import printable
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.pipeline.params import FILE, Params
+from unshard.privacy import without_credentials
 from unshard.registry.address import as_name, require_name
 from unshard.sources.steps import is_run_folder, model_name
 
@@ -22,19 +25,19 @@ _DVC_SETTINGS = {
     "core.analytics": "false",
     "core.check_update": "false",
 }
+_SOURCE_DEPENDENCY = "        - ${item.source}\n"
 _IGNORED = ("/.unshard/", "/dvc_plots/", "/mlflow.db*", "/mlruns/", "/models/")
 
 
-def set_up(folder: Path, source: str | None, name: str | None) -> None:
-    entry = _entry(folder, source, name) if source else ""
+def set_up(folder: Path, source: str | None, name: str | None, options: dict[str, Any]) -> None:
+    entry = _entry(folder, source, name, options) if source else ""
     for file in (FILE, "dvc.yaml", "prefect.yaml"):
         text = (files("unshard.cli") / "templates" / file).read_text()
         if (folder / file).exists():
             print(f"Kept    {file}, which was already there")
         else:
-            (folder / file).write_text(
-                text.replace("models: {}\n", f"models:\n{entry}") if entry else text, "utf-8"
-            )
+            text = text.replace("models: {}\n", f"models:\n{entry}") if entry else text
+            (folder / file).write_text(_with_bases(text, folder), "utf-8")
             print(f"Wrote   {file}")
 
     has_git = any((parent / ".git").exists() for parent in (folder, *folder.parents))
@@ -50,6 +53,8 @@ def set_up(folder: Path, source: str | None, name: str | None) -> None:
     models = Params(folder).models.values()
     for model in models:
         _track(folder, model.source, has_git)
+    for base in _bases(folder):
+        _track(folder, base, has_git)
     print(
         "Next    dvc repro"
         if models
@@ -57,19 +62,41 @@ def set_up(folder: Path, source: str | None, name: str | None) -> None:
     )
 
 
-def _entry(folder: Path, source: str, name: str | None) -> str:
+def _entry(folder: Path, source: str, name: str | None, options: dict[str, Any]) -> str:
     place = open_place(source)
     if not place.exists():
         raise Refusal(f"{source} does not exist.")
     name = name or as_name(model_name(place))
     require_name(name)
-    if not is_remote(source):
-        path = local_path(source)
-        source = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
-    entry = textwrap.indent(yaml.safe_dump({name: {"source": source}}, allow_unicode=True), "  ")
+    values = {"source": source} | {key: value for key, value in options.items() if value}
+    values |= {key: _from(folder, values[key]) for key in ("source", "base") if key in values}
+    text = yaml.safe_dump({name: values}, allow_unicode=True, sort_keys=False)
+    entry = textwrap.indent(text, "  ")
     if (folder / FILE).exists() and name not in Params(folder).models:
         print(printable(f"Add this under `models:` in {FILE}:\n{entry}"), file=sys.stderr)
     return entry
+
+
+def _from(folder: Path, address: str) -> str:
+    if is_remote(address):
+        return address
+    path = local_path(address)
+    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+
+
+def _bases(folder: Path) -> list[str]:
+    params = Params(folder)
+    named = (model.options.get("base") for model in params.models.values())
+    return list(dict.fromkeys(map(params.resolve, filter(None, named))))
+
+
+def _with_bases(text: str, folder: Path) -> str:
+    """In dvc.yaml, by their paths: DVC fails on `${item.base}` where a model has none."""
+    if _SOURCE_DEPENDENCY not in text:
+        return text
+    paths = (without_credentials(_from(folder, base)) for base in _bases(folder))
+    lines = (f"        - {json.dumps(path, ensure_ascii=False)}\n" for path in paths)
+    return text.replace(_SOURCE_DEPENDENCY, _SOURCE_DEPENDENCY + "".join(lines))
 
 
 def _track(folder: Path, source: str, has_git: bool) -> None:

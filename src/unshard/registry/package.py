@@ -22,8 +22,10 @@ TOKENIZER = "components/tokenizer"
 LOADER_FILES = {"MLmodel", "code"}
 
 
-def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str) -> None:
-    """Everything but the folder itself, which belongs under `WEIGHTS`."""
+def write(
+    stage: Path, folder: Path, record: Record, run_id: str, model_id: str, base: str | None
+) -> None:
+    """Everything but the folder itself, which belongs under `WEIGHTS`. `base` is an adapter's."""
     is_encoder = record.kind == "encoder"
     length = ParamSpec("max_new_tokens", DataType.long, unshard_loader.NEW_TOKENS)
     signature = ModelSignature(
@@ -40,17 +42,17 @@ def write(stage: Path, folder: Path, record: Record, run_id: str, model_id: str)
         data=WEIGHTS,
         code="code",
         python_env="python_env.yaml",
-        model_config={"kind": record.kind},
+        model_config={"kind": record.kind} | ({"base": base} if base else {}),
     )
     (stage / "code").mkdir()
     shutil.copyfile(unshard_loader.__file__, stage / "code" / "unshard_loader.py")
-    if record.has_tokenizer and record.kind == "decoder":
+    if record.has_tokenizer and record.kind == "decoder" and not base:
         _add_transformers_flavor(model, stage, folder, record)
     model.save(stage / "MLmodel")
 
     pins = [
         f"{name}=={version(name).partition('+')[0]}\n"
-        for name in ("mlflow", "torch", "transformers")
+        for name in ("mlflow", "torch", "transformers", *["peft"] * bool(base))
     ]
     (stage / "requirements.txt").write_text("".join(pins))
     environment = {

@@ -1,12 +1,29 @@
-"""The DVC hash and the git commit of a source, where they track it."""
+"""Where a version comes from: its inputs, and their DVC hash and git commit."""
 
+import json
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from mlflow.entities import Dataset, DatasetInput, InputTag
+
 from unshard.containers.documents import read_yaml
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
+from unshard.pipeline.release import Proven
+from unshard.privacy import without_credentials
+
+
+def inputs(proven: Proven) -> list[DatasetInput]:
+    address, fingerprint = proven.planned.options.base, proven.record.base_fingerprint
+    return [_input("base", address, fingerprint)] if address and fingerprint else []
+
+
+def _input(role: str, address: str, fingerprint: str) -> DatasetInput:
+    address = without_credentials(str(open_place(address)))
+    kind, key = ("http", "url") if is_remote(address) else ("local", "uri")
+    dataset = Dataset(role, fingerprint[:32], kind, json.dumps({key: address}))
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", role)])
 
 
 def describe(source: str) -> dict[str, str]:

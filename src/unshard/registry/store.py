@@ -3,6 +3,7 @@
 import re
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from mlflow.exceptions import MlflowException
 from unshard.errors import UsageError
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import progress, recognition
+from unshard.pipeline.conversion import convert_base
+from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
 from unshard.pipeline.record import Description, Record
 from unshard.pipeline.release import Proven, Version
@@ -20,6 +23,8 @@ from unshard.registry.address import ARTIFACTS, require_name, tracking_uri
 from unshard.registry.session import session
 from unshard.registry.stored import StoredModel
 from unshard.sources.standing import Run, Standing, standing
+
+BASE_SUFFIX = "-adapter-base"
 
 
 class Store:
@@ -45,12 +50,15 @@ class Store:
     def register(self, name: str, proven: Proven) -> Version:
         """The same files give the same version, unless its proof is weaker than this one."""
         require_name(name)
+        base = self._register_base(name, proven) if proven.record.is_adapter else None
         with progress.step("register"), session(self._folder) as client:
             created = None
-            if not (version := self._twin(client, name, proven)):
-                created = self._create(client, name, proven)
+            if not (version := self._twin(client, name, proven, base)):
+                created = self._create(client, name, proven, base)
                 # The lock holds on one machine. Between machines, the lower number wins.
-                version = self._twin(client, name, proven, below=int(created.version)) or created
+                version = (
+                    self._twin(client, name, proven, base, below=int(created.version)) or created
+                )
                 if version is not created:
                     client.delete_model_version(name, created.version)
             held = self._alias(client, name)
@@ -79,7 +87,16 @@ class Store:
                 )
             client.set_terminated(run.run_id, "FAILED")
 
-    def _twin(self, client: Any, name: str, proven: Proven, below: int | None = None) -> Any:
+    def _register_base(self, name: str, adapter: Proven) -> str:
+        """All steps of a run find the same version again. Returns its address."""
+        out = OwnFolder(self._folder / "models", f"{name}{BASE_SUFFIX}")
+        result = convert_base(adapter.planned, out, self._folder, partial(self.register, out.name))
+        assert result.version is not None
+        return result.version.uri
+
+    def _twin(
+        self, client: Any, name: str, proven: Proven, base: str | None, below: int | None = None
+    ) -> Any:
         """The oldest version that holds this model. One that no longer does is marked."""
         record, tags = proven.record, labels.tags(proven.record, proven.verdict)
         enough = list(PROOFS)[list(PROOFS).index(proven.verdict.proof) :]
@@ -89,7 +106,8 @@ class Store:
                 "training_step"
             )
             is_older = below is None or int(version.version) < below
-            if not (is_near and is_older and version.tags.get("proof") in enough):
+            is_proven = version.tags.get("proof") in enough
+            if not (is_near and is_older and is_proven and version.tags.get("base") == base):
                 continue
             stored = self._stored(client, version)
             listed = stored.record()
@@ -149,11 +167,12 @@ class Store:
         )
         return run
 
-    def _create(self, client: Any, name: str, proven: Proven) -> Any:
+    def _create(self, client: Any, name: str, proven: Proven, base: str | None) -> Any:
         record, verdict, folder = proven.record, proven.verdict, proven.local_folder()
         tags = (
             labels.tags(record, verdict)
             | {"fingerprint": record.fingerprint}
+            | ({"base": base} if base else {})
             | provenance.describe(str(proven.planned.source))
         )
         run = self._start_run(
@@ -163,12 +182,13 @@ class Store:
         try:
             for report in (name for name in record.reports if name.startswith("conversion/")):
                 client.log_artifact(run.run_id, str(folder / report), "conversion")
+            client.log_inputs(run.run_id, provenance.inputs(proven))
             model = client.create_logged_model(
                 run.experiment_id, re.sub(r"[^\w-]", "_", name), run.run_id
             )
             client.log_batch(run.run_id, metrics=labels.metrics(record, verdict, model.model_id))
             with tempfile.TemporaryDirectory() as stage:
-                package.write(Path(stage), folder, record, run.run_id, model.model_id)
+                package.write(Path(stage), folder, record, run.run_id, model.model_id, base)
                 client.log_model_artifacts(model.model_id, stage)
             StoredModel(model.artifact_location, self._folder).write(folder, record.own_files)
             client.finalize_logged_model(model.model_id, "READY")

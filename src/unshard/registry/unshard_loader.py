@@ -12,19 +12,16 @@ ROLES = ("bos", "eos", "pad", "decoder_start")
 class TextModel:
     """Takes texts. Gives each one's continuation or, from an encoder, its mean hidden state."""
 
-    def __init__(self, folder: str, kind: str) -> None:
+    def __init__(self, folder: str, kind: str, base: str | None = None) -> None:
         import torch
         import transformers
 
         self._kind = kind
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model_class = getattr(transformers, config.architectures[0])
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        # "auto" would round the tensors that were stored wider to keep them exact.
-        dtype = torch.float32 if self._device == "cpu" and _fits_in_float32(folder) else "auto"
-        self.model = model_class.from_pretrained(folder, dtype=dtype).to(self._device).eval()
+        loaded = _over_its_base(folder, base) if base else _whole(folder, self._device)
+        self.model = loaded.to(self._device).eval()
         # Answers are greedy, whatever sampling defaults and penalties the folder has.
-        self._greedy = copy(self.model)
+        self._greedy = copy(self.model.get_base_model() if base else self.model)
         if self.model.can_generate():
             given = self.model.generation_config.to_dict()
             ids = {f"{role}_token_id": given[f"{role}_token_id"] for role in ROLES}
@@ -67,9 +64,29 @@ class TextModel:
         return self.tokenizer.decode(output[start:], skip_special_tokens=True)
 
 
+def _whole(folder: str, device: str) -> Any:
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # "auto" would round the tensors that were stored wider to keep them exact.
+    dtype = torch.float32 if device == "cpu" and _fits_in_float32(folder) else "auto"
+    return getattr(transformers, config.architectures[0]).from_pretrained(folder, dtype=dtype)
+
+
+def _over_its_base(folder: str, base: str) -> Any:
+    import mlflow.pyfunc
+    import peft
+    import transformers
+
+    model = mlflow.pyfunc.load_model(base).get_raw_model()
+    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return peft.PeftModel.from_pretrained(model, folder)
+
+
 def _fits_in_float32(folder: str) -> bool:
     return sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) < 1 << 30
 
 
 def _load_pyfunc(path: str, model_config: dict[str, str]) -> TextModel:
-    return TextModel(path, model_config["kind"])
+    return TextModel(path, model_config["kind"], model_config.get("base"))
