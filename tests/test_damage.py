@@ -216,7 +216,7 @@ def test_an_adapter_alone(tmp_path):
     refused(
         sources.random_gpt(tmp_path / "source", only_lora, peft={"peft_scheme": "lora"}),
         tmp_path,
-        "an adapter",
+        "adapts no linear layer",
     )
 
 

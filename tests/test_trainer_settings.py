@@ -1,5 +1,8 @@
 """What each trainer builds from a Transformers config, or from its own dump of the settings."""
 
+import shutil
+from itertools import product
+
 import pytest
 import torch
 import transformers
@@ -212,7 +215,6 @@ def test_every_key_that_transformers_saves_is_known(model_type):
     [
         ({"megatron_extra_kwargs": {"rotary_base": 5}}, "megatron_extra_kwargs"),
         ({"task_type": "seq_cls"}, "reward model"),
-        ({"tuner_type": "lora", "lora_alpha": 32.0}, "adapter, with alpha 32"),
     ],
     ids=str,
 )
@@ -248,16 +250,35 @@ def test_trainers_that_build_from_args(own, tmp_path):
     assert error(LLAMA, step, tmp_path) <= TOLERANCE
 
 
-def test_verls_adapter_has_its_alpha_in_the_peft_folder(tmp_path):
+def factors_of_fc2(a, b):
+    for layer, (name, shape) in product(range(3), [(a, (4, 56)), (b, (32, 4))]):
+        yield f"decoder.layers.{layer}.mlp.linear_fc2.{name}.weight", torch.ones(shape)
+
+
+def scales(source, base):
+    adapter = sources.planned(source, base=base).checkpoint.inventory.adapter
+    return {low_rank.scale for low_rank in adapter.low_ranks.values()}
+
+
+def test_verls_adapter_has_its_alpha_in_the_peft_folder(converted, tmp_path):
     model = trainers.verl_0_9_step(tmp_path, 20) / "actor/model"
     (model / "dist_ckpt").rename(tmp_path / "base")
-    key = "decoder.layers.0.mlp.linear_fc2.adapter.linear_in.weight"
-    megatron_writer.write_torch_dist(model / "dist_ckpt", [(key, torch.zeros(4, 56))])
+    factors = factors_of_fc2("adapter.linear_in", "adapter.linear_out")
+    megatron_writer.write_torch_dist(model / "dist_ckpt", factors)
     with pytest.raises(unshard.Refusal, match="--set lora_alpha"):
         inspect(tmp_path)
     write(model / "huggingface/adapter/adapter_config.json", {"lora_alpha": 12})
-    with pytest.raises(unshard.Refusal, match="adapter, with alpha 12"):
-        inspect(tmp_path)
+    assert scales(tmp_path, converted(QWEN3).out) == {12 / 4}
+
+
+def test_ms_swifts_adapter_may_scale_by_the_root_of_its_rank(converted, tmp_path):
+    step = trainers.swift_step(tmp_path, 20, tuner_type="lora", lora_alpha=32.0, use_rslora=True)
+    (save,) = step.glob("iter_*")
+    common = torch.load(save / "common.pt", weights_only=False)
+    shutil.rmtree(save)
+    factors = factors_of_fc2("lora_A.default", "lora_B.default")
+    megatron_writer.write_torch_dist(save, factors, common=common)
+    assert scales(step, converted(QWEN3).out) == {32 / 2}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ def by_rank(whole: Tensor, ranks: int) -> list[Tensor]:
     """Megatron may save the first halves of all ranks and then their second halves, as it does for
     gate and up rows. It does so for some tensors that have no such halves, and not for all that do.
     No setting tells, but the chunks do."""
+    if ranks == 1:
+        return [whole]
     rows, runs = whole.shape[0], len({chunk.origin[0] for chunk in whole.chunks})
     if runs not in (ranks, 2 * ranks) or rows % runs:
         raise Refusal(

@@ -4,6 +4,7 @@ import re
 
 from unshard.errors import Refusal
 from unshard.sources.megatron.stores import RankTensors
+from unshard.sources.megatron.tensor_keys import count_experts
 from unshard.sources.model import Model
 from unshard.sources.ops.experts import Experts
 from unshard.sources.settings import Settings
@@ -43,7 +44,7 @@ def _refuse_collisions(held: RankTensors, settings: Settings, model: Model) -> N
                 f"{key} is set. FSDP is not known to save such rows in their plain order."
             )
     biases = {match[1] for key in held.tensors if (match := _GROUPED_BIAS.search(key))}
-    experts = max((op.count for op in model.ops(Experts)), default=0)
+    experts = count_experts(model)
     if 0 < len(biases) < experts:
         raise Refusal(
             f"The checkpoint has the biases of only {len(biases)} of its {experts} experts. With "

@@ -142,19 +142,24 @@ def finish(
     ranks = weights.ranks(sizes) if isinstance(weights, RankFiles) else weights.ranks()
     if isinstance(weights, Distributed) and weights.is_fsdp:
         fsdp.interpret(ranks[0], settings, model)
+        if adapter:
+            why = "FSDP's chunks then do not show the order of an adapter's rows."
+            settings.require_off("tensor_model_parallel_size", 1, why=why)
         settings.causes.refuse_if_any()
     if model.kind == "encoder-decoder":
         model = zero_biases.drop(model, ranks)
         tokenizer = replace(tokenizer, decoder_start="bos")
     step = step_number(weights.folder.name)
     step = state.get("iteration") if step is None else step
+    if adapter:
+        inventory = factors.name_tensors(ranks, factors.Run(adapter, trained, sizes), model)
+    else:
+        inventory = tensor_keys.name_tensors(ranks, sizes, model)
     return Checkpoint(
         format=f"{framework} ({getattr(weights, 'backend', 'torch files')})",
         step=step if isinstance(step, int) else None,
         model=model,
-        inventory=factors.name_tensors(ranks, factors.Run(adapter, trained, sizes), model)
-        if adapter
-        else tensor_keys.name_tensors(ranks, sizes, model),
+        inventory=inventory,
         tokenizer=tokenizer,
         padding=padding,
         unknown_settings=sorted(set(unknown)),

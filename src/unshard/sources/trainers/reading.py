@@ -2,26 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from unshard.containers.place import Place
 from unshard.errors import Refusal
+from unshard.sources.adapters.scheme import Scheme
 from unshard.sources.checkpoint import Checkpoint, Padding, TokenizerSource
 from unshard.sources.megatron import megatron_lm, provider
 from unshard.sources.megatron.megatron_lm import Weights
 from unshard.sources.model import Model
-from unshard.sources.settings import Settings, show
+from unshard.sources.settings import Settings
 from unshard.sources.trainers import transformers_config
 from unshard.sources.trainers.model_types import ModelType
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
-
-
-class Lora(NamedTuple):
-    alpha: float
-    where: str  # the file that gives alpha
-    trained_on: str = ""
-    by_root_of_rank: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,22 +44,18 @@ def finish(
     state: Mapping[str, Any],
     settings: Settings,
     math: Math,
-    lora: Lora | None = None,
+    lora: Scheme | None = None,
 ) -> Checkpoint:
-    if lora:
-        settings.causes.refuse_if_any()
-        raise Refusal(
-            f"This is an adapter, with alpha {show(lora.alpha)} in {lora.where}. Merge it into its "
-            "base model first."
-        )
     checkpoint = megatron_lm.finish(
-        trainer, weights, state, settings, math.model, math.padding, math.unknown
+        trainer, weights, state, settings, math.model, math.padding, math.unknown, lora
     )
     return replace(checkpoint, named_class=math.named_class)
 
 
 def require_vocabulary(checkpoint: Checkpoint, config: Settings) -> None:
     """Another model's config would have trained rows cut off as padding."""
+    if checkpoint.inventory.adapter.low_ranks:
+        return
     padding, rows = checkpoint.padding, checkpoint.embedding_rows
     if padding and padding.outright and rows >= padding.outright + padding.multiple:
         raise Refusal(

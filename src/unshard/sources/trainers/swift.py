@@ -7,6 +7,7 @@ from typing import Any
 
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
+from unshard.sources.adapters.scheme import Scheme
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm
 from unshard.sources.megatron.megatron_lm import Weights
@@ -16,7 +17,7 @@ from unshard.sources.save_names import MEGATRON, SWIFT_ARGS, SWIFT_LAUNCH, TRACK
 from unshard.sources.settings import Settings, Supplied
 from unshard.sources.trainers import reading, transformers_config
 from unshard.sources.trainers.config_rope import SECTIONS, Builder
-from unshard.sources.trainers.reading import Lora, Math
+from unshard.sources.trainers.reading import Math
 from unshard.sources.trainers.trainer import (
     CONFIG,
     PEFT_CONFIG,
@@ -145,11 +146,11 @@ def _own_rope(args: Settings, config: Settings, builder: Builder) -> dict[str, A
     return {"rope_parameters": None, "rope_scaling": plain | scaling}
 
 
-def _lora(args: Settings, started_from: str | None) -> Lora | None:
+def _lora(args: Settings, started_from: str | None) -> Scheme | None:
     tuners = {"full": False, "lora": True, "lora_llm": True}
     if not args.choice(args.first_held(*_TUNER), "full", tuners):
         return None
-    return Lora(args.number("lora_alpha"), args.file, started_from or "", args.flag("use_rslora"))
+    return Scheme(args.number("lora_alpha"), started_from or "", args.flag("use_rslora"))
 
 
 SWIFT = Trainer(_STEP, _is_step, _is_unfinished, _weights)

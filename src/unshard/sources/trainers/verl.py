@@ -8,13 +8,14 @@ from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.sources import other_models
+from unshard.sources.adapters.keys import shows_adapter
+from unshard.sources.adapters.scheme import Scheme
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron.stores import Distributed, RankTensors
 from unshard.sources.save_names import TRACKER, read_tracker
 from unshard.sources.settings import Settings, Supplied, show
 from unshard.sources.trainers import model_types, reading, transformers_config
 from unshard.sources.trainers.config_rope import Builder
-from unshard.sources.trainers.reading import Lora
 from unshard.sources.trainers.trainer import (
     CONFIG,
     PEFT_CONFIG,
@@ -94,7 +95,7 @@ def _load(step: Place, named: Place, supplied: Supplied) -> Checkpoint:
         _require_same_sizes(dumped, config)
 
     math = reading.read_math(settings, restated.kind, restated.unknown)
-    lora = _lora(dumped, step, saved) if any(".adapter." in n for n in weights.names()) else None
+    lora = _lora(dumped, step, saved) if shows_adapter(weights.names()) else None
     checkpoint = reading.finish("verl", weights, {}, settings, math, lora)
     reading.require_vocabulary(checkpoint, settings)
     numbers = (number_in(step, _STEP), facts.get("global_step"))
@@ -172,7 +173,7 @@ def _require_same_sizes(dumped: Settings, config: Settings) -> None:
             )
 
 
-def _lora(dumped: Settings, step: Place, saved: Place) -> Lora:
+def _lora(dumped: Settings, step: Place, saved: Place) -> Scheme:
     files = (saved / "adapter" / PEFT_CONFIG, step / _LORA_FACTS)
     file = next(filter(Place.is_file, files), None)
     values: dict[str, Any] = read_json(file) if file else {}
@@ -180,7 +181,7 @@ def _lora(dumped: Settings, step: Place, saved: Place) -> Lora:
     for key in ("alpha_pattern", "use_rslora"):
         peft.require_off(key, why="Megatron-Bridge's adapters have no such setting.")
     trained_on = peft.text("base_model_name_or_path") or dumped.text("hf_model_id") or ""
-    return Lora(peft.number("lora_alpha"), file.name if file else "--set", trained_on)
+    return Scheme(peft.number("lora_alpha"), trained_on, interleaves=True)
 
 
 VERL = Trainer(_STEP, _is_step, _is_unfinished, _load)
