@@ -35,6 +35,9 @@ class Inputs:
         for store, paths in (*self._stamps.items(), *self._listed.items()):
             yield from ((store, path) for path in paths)
 
+    def has_looked_in(self, store: Store, folder: str) -> bool:
+        return any(s is store and f"{path}/".startswith(f"{folder}/") for s, path in self.paths())
+
     def require_unchanged(self) -> None:
         """A file that has gone since it was read does no harm: trainers delete old saves."""
         for store, stamps in self._stamps.items():

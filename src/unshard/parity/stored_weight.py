@@ -35,6 +35,8 @@ class StoredWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
+            if func == torch.Tensor.dtype.__get__:  # type: ignore[attr-defined]
+                return torch.get_default_dtype()  # as it would be loaded
             if func is functional.linear and isinstance(args[1], cls):
                 return _linear(*args, **kwargs or {})
             if func is torch.addmm and isinstance(args[2], cls):

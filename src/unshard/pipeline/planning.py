@@ -105,6 +105,10 @@ def load(source: Place, options: Options) -> Loaded:
             checkpoint = fine_tune.over(under, checkpoint, is_merged=not options.adapter)
         elif options.adapter:
             raise Refusal(f"{source} is a whole model, and --adapter needs a LoRA or DoRA save.")
+        elif base and not source.inputs.has_looked_in(base.store, base.path):
+            checkpoint.notes.append(
+                "--base was not used: this is a whole model, with its settings."
+            )
         Causes(supplied.unused()).refuse_if_any()
         return Loaded(source, options, checkpoint, under)
 
