@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from benchmarks import report
@@ -20,6 +21,11 @@ with prefect_api():
     import mlflow, prefect
     client = mlflow.MlflowClient("sqlite:///mlflow.db")
     prefect.flow(lambda: client.search_experiments(), name="bare")()
+"""
+PEFT_MERGE = """
+import sys, peft, transformers
+base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
 
 
@@ -74,11 +80,33 @@ def bench(case: Case, source: Path, folder: Path, repeats: int) -> dict:
         measure(["unshard", "init", source, "--name", "staged"], folder)
         take("dvc repro", ["dvc", "repro"], folder / "models")
         take("dvc repro, again", ["dvc", "repro"])
-    best = {
+    return {"key": case.key, "bytes": size, "costs": best_of(costs)}
+
+
+def bench_merge(case: Case, base: Path, folder: Path, repeats: int) -> dict:
+    adapter, converted, for_peft = (base.with_name(n) for n in ("adapter", "converted", "peft"))
+    convert = ["unshard", "convert", adapter, "out", "--base"]
+    commands = {
+        "floor": [PYTHON, "-m", "benchmarks.floor", base, "out"],
+        "PEFT's merge": [PYTHON, "-c", PEFT_MERGE, converted, for_peft, "out"],
+        "merge into the folder": [*convert, converted, "--no-parity"],
+        "merge into the checkpoint": [*convert, base, "--no-parity"],
+        "merge, with the gate": [*convert, base],
+        "--adapter, with the gate": [*convert, base, "--adapter"],
+    }
+    costs: dict[str, list[Cost]] = {}
+    for _, (name, command) in product(range(repeats), commands.items()):
+        shutil.rmtree(folder / "out", ignore_errors=True)
+        set_cache(base.parent, warm=True)
+        costs.setdefault(name, []).append(measure(command, folder))
+    return {"key": case.key, "bytes": base.stat().st_size, "costs": best_of(costs)}
+
+
+def best_of(costs: dict[str, list[Cost]]) -> dict[str, Cost]:
+    return {
         name: Cost(min(run.seconds for run in runs), max(run.megabytes for run in runs))
         for name, runs in costs.items()
     }
-    return {"key": case.key, "bytes": size, "costs": best}
 
 
 def main() -> None:
@@ -102,7 +130,8 @@ def main() -> None:
                     continue
                 os.environ["PREFECT_HOME"] = f"{folder}/prefect"
                 source = generated(case, Path(arguments.sources or folder, case.key).resolve())
-                results.append(bench(case, source, Path(folder), arguments.repeats))
+                run = bench_merge if case.adapter_rank else bench
+                results.append(run(case, source, Path(folder), arguments.repeats))
             costs = results[-1]["costs"].items()
             print(
                 case.key,

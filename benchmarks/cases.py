@@ -27,6 +27,7 @@ class Case:
     every_interface: bool = False
     fits_in_memory: bool = True  # twice, as the lean script needs
     tokenizer: tuple[int, int] = (0, 0)  # for bridge, its tokens and merges
+    adapter_rank: int = 0  # the checkpoint is then the base of a LoRA adapter, which is merged
 
     @property
     def key(self) -> str:
@@ -77,6 +78,7 @@ CASES = [
         T5_LARGE | {"layers": 10},
         rows=256384,
     ),
+    Case("lora-merge", "3GB", "gpt", MISTRAL_7B | {"layers": 6}, adapter_rank=32),
     *(
         Case(name, "widths", "bridge", model, archive=None, parity=True, tokenizer=tokenizer)
         for name, model, tokenizer in [

@@ -1,13 +1,31 @@
 """As a program: writes a case's checkpoint to the given path."""
 
+import re
 import sys
 from functools import partial
 from pathlib import Path
 
 from isal import igzip
 
+import unshard
 from benchmarks.cases import BY_KEY, Case
-from tests.support import megatron_writer, random_bridge, random_models, t5x_writer
+from tests.support import adapters, megatron_writer, random_bridge, random_models, t5x_writer
+
+
+def write_adapter(config: dict, case: Case, base: Path) -> None:
+    """On every linear layer. PEFT gets the same base and the same adapter in its own formats."""
+    state, rank = {}, case.adapter_rank
+    for key, weight in random_models.gpt_state(config, case.rows):
+        if match := re.fullmatch(r"(.*)\.linear_(\w+)\.weight", key):
+            path = f"{match[1]}.adapter_layer.lora_{adapters.IN_NEMO_1[match[2]]}_adapter"
+            factors = adapters.random_factors(weight, rank)
+            state |= {
+                f"{path}.linear_{n}.weight": f for n, f in zip(("in", "out"), factors, strict=True)
+            }
+    config = config | {"peft": {"peft_scheme": "lora"}}
+    adapter = megatron_writer.write_nemo(base.with_name("adapter"), config, state.items())
+    unshard.convert(base, base.with_name("converted"), no_parity=True)
+    unshard.convert(adapter, base.with_name("peft"), base=base, adapter=True, no_parity=True)
 
 
 def generate(case: Case, path: Path) -> None:
@@ -40,6 +58,8 @@ def generate(case: Case, path: Path) -> None:
         megatron_writer.pack(
             folder, path, partial(igzip.open, compresslevel=1) if case.archive == "gzip" else open
         )
+    if case.adapter_rank:
+        write_adapter(config, case, path)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+PEFT = "PEFT's merge"
+
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
@@ -19,9 +21,14 @@ def _cost(costs: dict, name: str, memory: bool = False) -> str:
 
 
 def tables(results: list[dict]) -> str:
-    copying, proving, interfaces = [], [], []
+    copying, proving, interfaces, merging = [], [], [], []
     for result in results:
         key, costs = result["key"], result["costs"]
+        if PEFT in costs:
+            for name in costs:
+                measured = _cost(costs, name), _ratio(costs, PEFT, name), _cost(costs, name, True)
+                merging.append([key, name, *measured])
+            continue
         copying.append(
             [key, f"{result['bytes'] / 1e9:.2f}"]
             + [_cost(costs, name) for name in ("floor", "lean", "no parity")]
@@ -70,6 +77,7 @@ def tables(results: list[dict]) -> str:
             _table(columns, copying),
             _table(["case", "convert", "of lean", "memory"], proving),
             _table(["case", "interface", "time", "ratio"], interfaces),
+            _table(["case", "command", "time", "faster than PEFT", "memory"], merging),
         ]
     )
 
