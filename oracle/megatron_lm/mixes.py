@@ -509,6 +509,8 @@ def _other_norm(mix: Mix) -> None:
 def _other_activation(mix: Mix, chosen: str | None = None) -> None:
     flags = ("swiglu", "squared_relu", "openai_gelu", "quick_geglu")
     chosen = chosen or mix.pick(*flags, "gelu", "geglu", "geglu")
+    if mix["gdn_kernel_backend"]:
+        return  # the delta net asserts SiLU only once it runs
     mix.set(**{flag: flag == chosen for flag in flags})
     mix.config.pop("gated_linear_unit", None)
     if chosen == "geglu":
