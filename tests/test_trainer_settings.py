@@ -251,7 +251,7 @@ def test_trainers_that_build_from_args(own, tmp_path):
 
 
 def factors_of_fc2(a, b):
-    for layer, (name, shape) in product(range(3), [(a, (4, 56)), (b, (32, 4))]):
+    for layer, (name, shape) in product(range(3), [(a, (4, 56)), (b, (40, 4))]):
         yield f"decoder.layers.{layer}.mlp.linear_fc2.{name}.weight", torch.ones(shape)
 
 
