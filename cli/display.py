@@ -112,7 +112,8 @@ def _about(about: "Description") -> Rows:
         *([("Base", about.base)] if about.base else []),
         (
             "Adapter" if about.is_adapter else "Model",
-            f"{'for ' * about.is_adapter}{about.architecture}, {about.parameters:,} parameters in {about.dtype}, {size}",
+            f"{'for ' * about.is_adapter}{about.architecture}, {about.parameters:,} parameters in "
+            f"{about.dtype}, {size}",
         ),
     ]
     if about.unknown_settings:

@@ -26,6 +26,7 @@ from unshard.privacy import telemetry_off
 from unshard.tokenizer import carried, transformers_folder
 from unshard.weights import writer
 from unshard.weights.plan import Plan
+from unshard.weights.workers import without_blas_threads
 
 if TYPE_CHECKING:
     from unshard.parity.gate import Folder
@@ -87,7 +88,7 @@ def judge(planned: Planned, folder: Place) -> Verdict:
     if planned.options.no_parity:
         return Verdict()
     target = planned.target
-    with progress.step("parity"), tempfile.TemporaryDirectory() as scratch:
+    with progress.step("parity"), without_blas_threads(), tempfile.TemporaryDirectory() as scratch:
         with importing_meanwhile(planned.options):
             writer.unpack_source(target.all_shards)
         from unshard.parity import gate

@@ -4,7 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+from threadpoolctl import threadpool_limits
 
 Job = Callable[[], object]
 MOST_THREADS = 16
@@ -12,6 +14,12 @@ MOST_THREADS = 16
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def without_blas_threads() -> AbstractContextManager[object]:
+    """numpy's threads would spin between a merge's small products, against ours or torch's."""
+    limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
+    return limits
 
 
 def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None) -> None:

@@ -15,7 +15,7 @@ from unshard.containers.tensor import Chunk, Tensor
 from unshard.weights import arithmetic
 from unshard.weights.plan import Output, Shard, storages_of
 from unshard.weights.shard_file import ShardFile
-from unshard.weights.workers import Job, MemoryBudget, run_all
+from unshard.weights.workers import Job, MemoryBudget, run_all, without_blas_threads
 
 COPY_BYTES = 2 << 20  # a block stays in the cache from its read, through its checksum, to its write
 COMPUTE_BYTES = 1 << 20  # less, to leave room for intermediate results
@@ -38,9 +38,9 @@ def write_shards(
     """
     files = [ShardFile(shard, folder, finished, read_again) for shard in shards]
     try:
-        run_all(
-            _jobs(shards, files, read_again), lambda: progress(sum(file.written for file in files))
-        )
+        with without_blas_threads():
+            jobs = _jobs(shards, files, read_again)
+            run_all(jobs, lambda: progress(sum(file.written for file in files)))
     finally:
         for file in files:
             file.close()
