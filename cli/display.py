@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import typer
+from rich.filesize import decimal
 
 from unshard.cli.failures import printable
 from unshard.parity.verdict import PROOFS, Verdict
@@ -102,18 +103,13 @@ def show_inspection(found: "Inspection") -> None:
 
 
 def _about(about: "Description") -> Rows:
-    size = (
-        f"{about.weight_bytes / 1e9:,.1f} GB"
-        if about.weight_bytes >= 1e9
-        else f"{about.weight_bytes / 1e6:,.1f} MB"
-    )
     rows = [
         ("Source", about.source_format + ("" if about.step is None else f", step {about.step}")),
         *([("Base", about.base)] if about.base else []),
         (
             "Adapter" if about.is_adapter else "Model",
             f"{'for ' * about.is_adapter}{about.architecture}, {about.parameters:,} parameters in "
-            f"{about.dtype}, {size}",
+            f"{about.dtype}, {decimal(about.weight_bytes)}",
         ),
     ]
     if about.unknown_settings:

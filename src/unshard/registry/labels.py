@@ -41,7 +41,7 @@ def description(record: Record, verdict: Verdict, run: Any) -> str:
         parity += f" Largest relative error: {verdict.largest_error:.1e}."
     report = f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/conversion/report.html"
     what = f"An adapter for {record.architecture}" if record.is_adapter else record.architecture
-    base = f" Its base is from {record.base}." if record.base else ""
+    base = f" Base: {record.base}." if record.base else ""
     return (
         f"{what} with {record.parameters:,} parameters in {record.dtype}, from "
         f"{record.source_format}{step}.{base}\n\n{parity} [Report]({report})"
