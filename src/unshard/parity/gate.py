@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from unshard.errors import UsageError
 from unshard.parity import (
     anatomy,
     blockwise,
@@ -33,7 +32,7 @@ from unshard.parity.recorded import Recording
 from unshard.parity.reference import Inputs, Reference
 from unshard.parity.rounding import Rounding
 from unshard.parity.source_weights import SourceWeights
-from unshard.parity.torch_state import plain_float32
+from unshard.parity.torch_state import choose_device, plain_float32
 from unshard.parity.verdict import NOT_FINITE, Check, Proof, Verdict
 from unshard.sources.adapters.adapter import Adapter
 from unshard.sources.model import Model
@@ -72,15 +71,6 @@ class Folder:
     def candidate(self, device: torch.device, as_stored: bool = False) -> Candidate:
         tensors = self.tensors if as_stored else {**self.tensors, **self.unrounded}
         return Candidate(self.config, tensors, device, self.adapter_config)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"There is no device {name} here. Pass --device cpu.")
-    return device
 
 
 def judge(

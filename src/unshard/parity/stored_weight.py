@@ -86,7 +86,8 @@ def _linear(
 ) -> torch.Tensor:
     if weight.is_idle():
         return x.new_zeros(*x.shape[:-1], weight.shape[0])
-    result = torch.cat([streaming.times_transposed(x, piece) for piece in weight.pieces], -1)
+    parts = [streaming.times_transposed(x, piece) for piece in weight.pieces]
+    result = torch.cat(parts, -1) if parts[1:] else parts[0]
     if weight.added:
         result += x @ weight.added[1].T @ weight.added[0].T
     return result if bias is None else result + bias

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
 
 BLOCK_ELEMENTS = 1 << 20
+MANY_TOKENS = 256  # from here on the arithmetic counts, and it wants larger blocks
 Adjust = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -37,7 +38,12 @@ def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def times_transposed(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.Tensor:
     """x Wᵀ, for a matrix stored as [out, in]."""
-    inputs = x.reshape(-1, x.shape[-1]).T.contiguous()
+    if len(tokens := x.reshape(-1, x.shape[-1])) >= MANY_TOKENS:
+        result = x.new_empty(len(tokens), stored.shape[0])
+        for rows, block in stored.blocks(8 * BLOCK_ELEMENTS):
+            torch.mm(tokens, adjust(load(block, x.device)).T, out=result[:, rows])
+        return result.view(*x.shape[:-1], -1)
+    inputs = tokens.T.contiguous()
     result = x.new_empty(stored.shape[0], inputs.shape[1])
     for rows, block in stored.blocks(BLOCK_ELEMENTS):
         torch.mm(adjust(load(block, x.device)), inputs, out=result[rows])

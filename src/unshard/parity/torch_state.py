@@ -8,6 +8,17 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from unshard.errors import UsageError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"There is no device {name} here. Pass --device cpu.")
+    return device
+
 
 @contextmanager
 def plain_float32(device: torch.device) -> Iterator[None]:

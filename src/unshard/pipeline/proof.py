@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from unshard.containers import model_folder
 from unshard.containers.documents import read_typed_json
@@ -18,14 +17,12 @@ from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
 from unshard.parity.verdict import NEEDS_VERSION_5, Verdict
-from unshard.pipeline import base_folder, pages, progress, rounding
+from unshard.pipeline import pages, progress, rounding, written
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.target import Target
 from unshard.privacy import telemetry_off
-from unshard.tokenizer import carried, transformers_folder
 from unshard.weights import writer
-from unshard.weights.plan import Plan
 from unshard.weights.workers import without_blas_threads
 
 if TYPE_CHECKING:
@@ -49,10 +46,6 @@ def importing_meanwhile(options: Options) -> Iterator[None]:
         yield
 
 
-def has_tokenizer(folder: Place) -> bool:
-    return bool({carried.CONFIG, *transformers_folder.VOCABULARY_FILES} & set(folder.names()))
-
-
 def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
     """The tensors of the --expect file, and its digest."""
     if not options.expect:
@@ -69,9 +62,9 @@ def require_usable(options: Options) -> None:
     """A mistake in these options should not cost a whole copy."""
     recording(options)
     if options.device.startswith("cuda") and not options.no_parity:
-        from unshard.parity import gate
+        from unshard.parity.torch_state import choose_device
 
-        gate.choose_device(options.device)
+        choose_device(options.device)
 
 
 def satisfies(verdict: Verdict, options: Options) -> bool:
@@ -88,15 +81,14 @@ def judge(planned: Planned, folder: Place) -> Verdict:
     if planned.options.no_parity:
         return Verdict()
     target = planned.target
-    with progress.step("parity"), without_blas_threads(), tempfile.TemporaryDirectory() as scratch:
+    with progress.step("parity"), without_blas_threads(), written.tokenizer_on_disk(folder) as copy:
         with importing_meanwhile(planned.options):
             writer.unpack_source(target.all_shards)
         from unshard.parity import gate
 
-        checks_tokenizer = target.exports_tokenizer and has_tokenizer(folder)
+        checks_tokenizer = target.exports_tokenizer and written.has_tokenizer(folder)
         recorded, digest = recording(planned.options)
-        tokenizer = _tokenizer_on_disk(folder, Path(scratch)) if checks_tokenizer else None
-        candidate = _candidate(planned, folder, tokenizer)
+        candidate = _candidate(planned, folder, copy if checks_tokenizer else None)
         verdict = gate.judge(
             gate.Source(
                 planned.checkpoint.model,
@@ -125,13 +117,7 @@ def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> "Fold
     from unshard.parity.gate import Folder
 
     target, generation = planned.target, folder / "generation_config.json"
-    if target.peft:
-        adapter_config = read_typed_json(folder / model_folder.ADAPTER_CONFIG)
-        config, tensors = _base(planned, target.peft.base)
-        tensors |= model_folder.open_adapter(folder)
-    else:
-        config, adapter_config = read_typed_json(folder / "config.json"), None
-        tensors = model_folder.open_weights(folder, config)
+    config, tensors, adapter_config = written.weights(folder, written.base_of(planned))
     return Folder(
         config,
         read_typed_json(generation) if generation.exists() else None,
@@ -141,14 +127,6 @@ def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> "Fold
         rounding.unrounded(target.plan, tensors),
         adapter_config,
     )
-
-
-def _base(planned: Planned, converted: Plan) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """What a user loads an adapter over: the given folder, or the checkpoint's conversion."""
-    if planned.base and planned.base.format == base_folder.FORMAT and (place := planned.base.place):
-        config = read_typed_json(place / "config.json")
-        return config, model_folder.open_weights(place, config)
-    return planned.target.config, {o.rule.target: o.unrounded() for o in converted.outputs}
 
 
 def _source_text(target: Target, with_samples: bool) -> "SourceText":
@@ -191,14 +169,3 @@ def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
         message = f"{verdict.first_difference()} No report could be written: {error}"
         raise ParityFailure(message, verdict=verdict) from None
     raise ParityFailure(verdict.first_difference(), str(report), verdict)
-
-
-def _tokenizer_on_disk(folder: Place, scratch: Path) -> Path:
-    """A copy, since the folder may be remote or have a name that tokenizers cannot open."""
-    for name, data in folder.read_present(transformers_folder.FILES).items():
-        (scratch / name).write_bytes(data)
-    more = folder / carried.MORE_TEMPLATES
-    for name, data in more.read_present(more.names()).items():
-        (scratch / more.name).mkdir(exist_ok=True)
-        (scratch / more.name / name).write_bytes(data)
-    return scratch
