@@ -9,6 +9,7 @@ from unshard.errors import Refusal, UsageError
 
 SOURCE_HELP = "The archive, the run folder, a step folder or one rank's file."
 Source = Annotated[str, Argument(metavar="SOURCE", help=SOURCE_HELP)]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Tokenizer = Annotated[
     str | None,
     Option(metavar="PATH_OR_HUB_NAME", help="The tokenizer, if the checkpoint does not hold it."),
@@ -30,7 +31,7 @@ Device = Annotated[
     Option(
         "--device",
         metavar="NAME",
-        help="For parity: auto, cpu, cuda or cuda:N.",
+        help="For parity and evaluation: auto, cpu, cuda or cuda:N.",
         show_default="auto",
     ),
 ]

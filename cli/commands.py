@@ -103,7 +103,7 @@ def convert(
 def inspect(
     context: typer.Context,
     source: take.Source,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: take.Json = False,
     tokenizer: take.Tokenizer = None,
     no_tokenizer: take.NoTokenizer = False,
     dtype: take.Dtype = None,
@@ -148,6 +148,44 @@ def verify(
     with display.showing_progress():
         verdict = unshard.verify(source, out, **options)
     display.show_verdict(verdict)
+
+
+@app.command()
+def evaluate(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A Transformers or PEFT folder.")],
+    text: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A record a line: plain text, or JSON with text, messages, or input and target.",
+            show_default="evaluate.text in params.yaml",
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", help="Score only the first tokens.", show_default="all")
+    ] = None,
+    as_json: take.Json = False,
+    device: take.Device = None,
+    base: Annotated[
+        str | None, Option(metavar="FOLDER", help="The Transformers folder under an adapter.")
+    ] = None,
+) -> None:
+    """Give a folder's mean token loss on your text."""
+    from unshard.cli import display
+    from unshard.pipeline.params import FILE, Params
+
+    params = Params()
+    listed = params.evaluate()
+    if not (text := text or listed.text):
+        raise UsageError(f"Give --text FILE, or set evaluate.text in {FILE}.")
+    max_tokens = listed.max_tokens if max_tokens is None else max_tokens
+    device = params.options({"device": device}).device
+    with display.showing_progress():
+        found = unshard.evaluate(folder, text, max_tokens=max_tokens, device=device, base=base)
+    if as_json:
+        typer.echo(json.dumps(vars(found), indent=2))
+    else:
+        display.show_evaluation(found)
 
 
 class Stage(StrEnum):

@@ -11,6 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from unshard.cli.failures import printable
+from unshard.evaluation.result import Evaluation
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import progress
 from unshard.privacy import without_credentials
@@ -92,6 +93,14 @@ def show_result(result: "Result", source: str) -> None:
 
 def show_verdict(verdict: Verdict) -> None:
     _print(_parity(verdict) + [("Note", note) for note in verdict.notes])
+
+
+def show_evaluation(found: Evaluation) -> None:
+    _print([_loss(found), *(("Note", note) for note in found.notes)])
+
+
+def _loss(found: Evaluation) -> tuple[str, str]:
+    return "Loss", f"{found.loss:.4f} nats for each of {found.tokens:,} tokens"
 
 
 def show_inspection(found: "Inspection") -> None:

@@ -5,10 +5,20 @@ from typing import TYPE_CHECKING, Any
 from unshard.errors import ParityFailure, Refusal, UnshardError, UsageError
 
 if TYPE_CHECKING:
-    from unshard.pipeline.api import Inspection, Result, Verdict, convert, inspect, verify
+    from unshard.pipeline.api import (
+        Evaluation,
+        Inspection,
+        Result,
+        Verdict,
+        convert,
+        evaluate,
+        inspect,
+        verify,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
+    "Evaluation",
     "Inspection",
     "ParityFailure",
     "Refusal",
@@ -17,6 +27,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "convert",
+    "evaluate",
     "inspect",
     "verify",
 ]

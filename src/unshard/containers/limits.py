@@ -4,6 +4,7 @@ from unshard.errors import Refusal
 
 HEADER_BYTES = 512 << 20  # a pickle, an index or a vocabulary that is read whole
 CONFIG_BYTES = 16 << 20  # YAML and gin
+LINE = 16 << 20  # characters, in a text to evaluate on
 NESTING = 100
 CONFIG_VALUES = 1_000_000  # with YAML aliases expanded
 ENTRIES = 2_000_000  # tensors, chunks, or members of an archive

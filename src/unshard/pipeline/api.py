@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from unshard.containers.documents import read_typed_json
-from unshard.containers.model_folder import ADAPTER_CONFIG
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
+from unshard.evaluation import text as texts
+from unshard.evaluation.result import Evaluation
 from unshard.parity.verdict import Verdict
-from unshard.pipeline import proof
+from unshard.pipeline import loss, proof, written
 from unshard.pipeline.conversion import Steps
 from unshard.pipeline.destination import open_destination
 from unshard.pipeline.options import Options
@@ -20,7 +21,16 @@ from unshard.pipeline.release import Result
 from unshard.tokenizer import files
 from unshard.weights import copies
 
-__all__ = ["Inspection", "Result", "Verdict", "convert", "inspect", "verify"]
+__all__ = [
+    "Evaluation",
+    "Inspection",
+    "Result",
+    "Verdict",
+    "convert",
+    "evaluate",
+    "inspect",
+    "verify",
+]
 
 Address = str | os.PathLike[str]
 
@@ -75,21 +85,46 @@ def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdic
     Raises `ParityFailure` if they differ. Its `report` is then a page beside OUT.
     """
     address, folder = os.fspath(out), open_place(out)
-    is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
-    if not (is_adapter or (folder / "config.json").is_file()):
-        raise Refusal(f"{folder} has no config.json, so it is not a Transformers folder.")
+    is_adapter = written.is_adapter(folder)
     config = {} if is_adapter else read_typed_json(folder / "config.json")
     is_encoder = "EncoderModel" in str(config.get("architectures"))
     chosen = replace(_options(options), no_parity=False, adapter=is_adapter)
     chosen = replace(chosen, encoder_only=chosen.encoder_only or is_encoder)
     beside = None if is_remote(address) else local_path(address).resolve().parent
     near = beside if beside and os.access(beside, os.W_OK) else None
-    planned = plan(load(open_source(os.fspath(source), near), chosen), proof.has_tokenizer(folder))
+    planned = plan(
+        load(open_source(os.fspath(source), near), chosen), written.has_tokenizer(folder)
+    )
     copies.require_equal(planned.target.plan.copies)
     verdict = proof.judge(planned, folder)
     planned.source.inputs.require_unchanged()
     proof.require_pass(planned, verdict, open_destination(address, Path.cwd()).failed_report)
     return verdict
+
+
+def evaluate(
+    folder: Address,
+    text: Address,
+    *,
+    max_tokens: int | None = None,
+    device: str = "auto",
+    base: Address | None = None,
+) -> Evaluation:
+    """The mean token loss of a Transformers folder on a file of text, or on its first tokens.
+
+    `base` is the Transformers folder under a PEFT folder.
+    """
+    place, device = open_place(folder), Options(device=device).device
+    if written.is_adapter(place) != bool(base):
+        raise Refusal(
+            f"{place} is a whole model, so it takes no --base."
+            if base
+            else f"{place} is an adapter. Pass --base with the Transformers folder under it."
+        )
+    if base and written.is_adapter(open_place(base)):
+        raise Refusal(f"--base: {base} is an adapter itself, and no whole model.")
+    under = written.weights(open_place(base)) if base else None
+    return loss.measure(place, under, texts.read(open_place(text), max_tokens), device)
 
 
 def _options(keywords: Any) -> Options:

@@ -1,13 +1,15 @@
 """params.yaml: typed defaults, then the file, then the flags."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from unshard.containers.documents import parse_yaml, read_text
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal, UsageError
+from unshard.evaluation import text as texts
+from unshard.evaluation.text import Text
 from unshard.pipeline.options import DEFAULT_TOLERANCE, Options
 
 FILE = "params.yaml"
@@ -21,9 +23,20 @@ class Parity:
 
 
 @dataclass
+class Evaluate:
+    text: str | None = None
+    max_tokens: int | None = None
+
+
+@dataclass
 class Registry:
     experiment: str = "unshard"
     alias: str = "champion"
+    keep: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.keep < 1:
+            raise UsageError(f"keep is {self.keep}. Write 1 or more, or leave it out to keep all.")
 
 
 @dataclass
@@ -45,6 +58,7 @@ class Model:
     name: str
     source: str
     options: dict[str, Any]
+    evaluate: dict[str, Any] = field(default_factory=dict)  # it wins over the file's section
 
 
 class Params:
@@ -89,8 +103,20 @@ class Params:
 
     def listed_options(self, name: str | None) -> dict[str, Any]:
         """Those that the file gives a model of this name, for any checkpoint of it."""
-        listed = (self.models | self.watched).get(name) if name else None
-        return listed.options if listed else {}
+        return self._listed(name).options
+
+    def evaluate(self, name: str | None = None) -> Evaluate:
+        # A training project may have a section of this name too.
+        section = self._tree.get("evaluate")
+        is_ours = isinstance(section, dict) and bool(section.keys() & vars(Evaluate()))
+        shared = vars(_typed(Evaluate, "evaluate", section if is_ours else None))
+        chosen = Evaluate(**shared | self._listed(name).evaluate)
+        return replace(chosen, text=chosen.text and self.resolve(chosen.text))
+
+    def text(self, name: str) -> Text | None:
+        """What a model of this name is evaluated on."""
+        chosen = self.evaluate(name)
+        return texts.read(open_place(chosen.text), chosen.max_tokens) if chosen.text else None
 
     def options(self, *layers: Mapping[str, Any]) -> Options:
         parity = _typed(Parity, "parity", self._tree.get("parity"))
@@ -120,6 +146,10 @@ class Params:
         """Paths in the file start from its folder."""
         return address if is_remote(address) else str(local_path(address, self.folder))
 
+    def _listed(self, name: str | None) -> Model:
+        listed = (self.models | self.watched).get(name) if name else None
+        return listed or Model("", "", {})
+
     def _models(self, section: str, entries: Any) -> dict[str, Model]:
         models = {}
         for key, entry in _section(f"{FILE}: {section}", entries).items():
@@ -133,9 +163,9 @@ class Params:
             source = options.pop("source", None)
             if not isinstance(source, str) or not source:
                 raise UsageError(f"{FILE}: {where} needs a `source`, the path of its checkpoint.")
-            typed = vars(_typed(Options, where, options))
-            options = {name: typed[name] for name in options}
-            models[str(key)] = Model(str(key), self.resolve(source), options)
+            evaluate = _given(Evaluate, f"{where}.evaluate", options.pop("evaluate", None))
+            options = _given(Options, where, options)
+            models[str(key)] = Model(str(key), self.resolve(source), options, evaluate)
         return models
 
 
@@ -148,6 +178,12 @@ def _section(where: str, values: Any) -> dict[str, Any]:
 def _require_literal(where: str, values: object) -> None:
     if "${" in str(values):
         raise UsageError(f"{FILE}: {where} uses ${{...}}, which DVC would not resolve.")
+
+
+def _given(schema: type, where: str, values: Any) -> dict[str, Any]:
+    """Typed, and without the defaults."""
+    typed = vars(_typed(schema, where, values))
+    return {name: typed[name] for name in values or () if name in typed}
 
 
 def _typed(schema: type[T], where: str, values: Any) -> T:

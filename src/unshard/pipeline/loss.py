@@ -1,0 +1,36 @@
+"""The evaluation step: a folder's loss on the user's text."""
+
+from functools import partial
+
+from unshard.containers.place import Place
+from unshard.errors import Refusal
+from unshard.evaluation.result import Evaluation
+from unshard.evaluation.text import Text
+from unshard.pipeline import progress, written
+from unshard.pipeline.record import Description
+from unshard.pipeline.written import Weights
+from unshard.privacy import telemetry_off
+from unshard.weights.workers import without_blas_threads
+
+
+def obstacle(about: Description) -> str | None:
+    """Why no text could give this model a loss."""
+    if about.kind == "encoder":
+        return "an encoder predicts no tokens"
+    return None if about.has_tokenizer else "it has no tokenizer"
+
+
+def measure(folder: Place, base: Weights | None, text: Text, device: str) -> Evaluation:
+    if not written.has_tokenizer(folder):
+        raise Refusal(f"{folder} has no tokenizer, so it cannot read a text.")
+    with (
+        progress.step("evaluate"),
+        telemetry_off(),
+        without_blas_threads(),
+        written.tokenizer_on_disk(folder) as tokenizer,
+    ):
+        weights = written.weights(folder, base)
+        from unshard.evaluation import mean_loss
+
+        tell = partial(progress.advance, "evaluate")
+        return mean_loss.measure(*weights, tokenizer, text, device, tell)
