@@ -21,10 +21,7 @@ TEXTS = [
 @pytest.mark.parametrize("packing", real_models.PACKINGS)
 def test_round_trip(packing, tmp_path):
     name, pack = real_models.PACKINGS[packing]
-    try:
-        original_folder = real_models.download(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    original_folder = real_models.download_or_skip(name)
     source, options = pack(tmp_path / "source")
     result = unshard.convert(source, tmp_path / "out", **options)
     assert result.verdict.passed and result.verdict.largest_error < result.verdict.tolerance / 2

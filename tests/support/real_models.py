@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -23,6 +24,13 @@ def download(name):
     return Path(
         huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
     )
+
+
+def download_or_skip(name):
+    try:
+        return download(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def _open(name):

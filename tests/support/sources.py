@@ -14,6 +14,7 @@ from unshard.pipeline import planning
 from unshard.pipeline.options import Options
 
 EXAMPLE = case("gpt-mistral-trained-numbers")
+RUN = Path(__file__).parents[2] / "examples" / "numbers-run"
 ROWS = 384
 
 
