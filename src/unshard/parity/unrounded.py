@@ -4,13 +4,18 @@ The reference never forms a merged weight, so it cannot round alike. The candida
 from before the rounding instead, and each stored value has to be the nearest to its own.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 
-from unshard.containers.tensor import Tensor
 from unshard.parity import streaming
 from unshard.parity.comparison import Comparison
+
+if TYPE_CHECKING:
+    from unshard.containers.tensor import Tensor
 
 PROBE = "every stored value"
 SLACK = 1e-6  # of a row's largest value: float32 sums differ with their order
