@@ -74,6 +74,7 @@ def over(base: Checkpoint, adapter: Checkpoint, is_merged: bool) -> Checkpoint:
         unknown_settings=sorted({*base.unknown_settings, *adapter.unknown_settings}),
         notes=adapter.notes + [f"The base: {n}" for n in base.notes if n not in adapter.notes],
         place=adapter.place,
+        figures=adapter.figures,
     )
 
 

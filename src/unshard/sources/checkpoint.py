@@ -83,6 +83,7 @@ class Checkpoint:
     notes: list[str]
     named_class: str = ""  # what the run calls its model; it decides where several classes fit
     place: Place | None = None  # the save, which a run folder only leads to
+    figures: dict[str, float] = field(default_factory=dict)  # see trainer_figures.py
 
     @property
     def embedding_rows(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
 from unshard.errors import Refusal
-from unshard.sources import other_models
+from unshard.sources import other_models, trainer_figures
 from unshard.sources.adapters import factors, scheme
 from unshard.sources.adapters.scheme import Scheme
 from unshard.sources.checkpoint import Checkpoint, Padding
@@ -164,4 +164,5 @@ def finish(
         padding=padding,
         unknown_settings=sorted(set(unknown)),
         notes=settings.notes,
+        figures=trainer_figures.in_state(state),
     )

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from unshard.containers.documents import note_values, read_yaml
 from unshard.containers.place import Place
 from unshard.errors import Refusal
-from unshard.sources import other_models
+from unshard.sources import other_models, trainer_figures
 from unshard.sources.adapters import factors, scheme
 from unshard.sources.adapters.keys import shows_adapter
 from unshard.sources.checkpoint import Checkpoint, Inventory, Padding
@@ -85,7 +86,8 @@ def _load_lightning(
     tree, root = note_values(run, pickled_config.unwrap_with_root(state["hyper_parameters"]))
     tree = section(tree, f"`hyper_parameters` in {name}")
     settings = read_settings(tree, "hyper_parameters", supplied, root)
-    return _load("NeMo 1.x Lightning", settings, weights, [run], lightning_step(state, name))
+    checkpoint = _load("NeMo 1.x Lightning", settings, weights, [run], lightning_step(state, name))
+    return replace(checkpoint, figures=trainer_figures.in_state(state))
 
 
 def _load(

@@ -7,7 +7,7 @@ from typing import Any
 
 from unshard.containers.documents import read_json, read_typed_json, read_yaml
 from unshard.containers.place import Place
-from unshard.sources import other_models, tiktoken_settings
+from unshard.sources import other_models, tiktoken_settings, trainer_figures
 from unshard.sources.adapters import factors, scheme
 from unshard.sources.checkpoint import Checkpoint, TokenizerSource, find_packed
 from unshard.sources.megatron import (
@@ -64,6 +64,7 @@ def load(folder: Place, supplied: Supplied) -> Checkpoint:
         unknown_settings=unknown,
         named_class=provider.named_class(settings, classes),
         notes=settings.notes,
+        figures=trainer_figures.in_state(weights.common),
     )
 
 
