@@ -26,8 +26,12 @@ class Standing:
     """Where a save stands among those of its run."""
 
     run: Run
-    save: str
+    place: Place  # of the whole save
     position: Position
+
+    @property
+    def save(self) -> str:
+        return self.place.name
 
 
 def standing(source: Place, checkpoint: Checkpoint) -> Standing:
@@ -42,9 +46,20 @@ def standing(source: Place, checkpoint: Checkpoint) -> Standing:
     is_numbered = of_a_trainer is not None and of_a_trainer.number is not None
     if not (listed or is_numbered or save_names.is_save(save.name)):
         # What lies beside it is not its run.
-        return Standing(Run(str(save), {}), save.name, position)
+        return Standing(Run(str(save), {}), save, position)
     run = Run(str(folder), _positions(finished), not source.path.startswith(save.path))
-    return Standing(run, save.name, position)
+    return Standing(run, save, position)
+
+
+def meant_save(source: Place) -> tuple[Place, int | None]:
+    """The save that a source leads to and its step, as far as they show without loading it."""
+    with suppress(Refusal, OSError):
+        if source.is_dir() and (latest := steps.latest_step(source)):
+            return latest[0].place, latest[0].number
+        save = _save_around(source)
+        of_a_trainer = runs.step_around(save)
+        return save, of_a_trainer.number if of_a_trainer else steps.step_of(save)
+    return source, save_names.step_number(source.name)
 
 
 def named_run(finished: list[Step]) -> Run:

@@ -59,6 +59,26 @@ def finished_steps(run: Place) -> list[Step]:
     return steps
 
 
+def unfinished_saves(run: Place, finished: list[Step]) -> list[Step]:
+    """Those that are still being written, or that lie past a rollback."""
+    folders = {str(f): f for f in (run, run / "checkpoints", *(s.place.parent for s in finished))}
+    last = max((step.number for step in finished if step.number is not None), default=-1)
+    known, found = {step.place.name for step in finished}, []
+    for place in (folder / name for folder in folders.values() for name in folder.names()):
+        if place.name in known or place.name.endswith("-unfinished") or "-EMA" in place.name:
+            continue
+        of_a_trainer = runs.step_around(place) if place.is_dir() else None
+        if of_a_trainer:
+            number = of_a_trainer.number
+        else:
+            number = save_names.step_number(place.name.partition(".")[0])
+            number = save_names.step_number(place.name) if number is None else number
+        is_ahead = number is not None and number > last and not save_names.is_lightning(place.name)
+        if is_ahead or unfinished.is_unfinished(place):
+            found.append(Step(number, place, Position(-1 if number is None else number)))
+    return found
+
+
 def latest_step(run: Place) -> tuple[Step, list[str]] | None:
     """With notes on the choice. Refuses where two saves could each be the latest."""
     steps = finished_steps(run)
@@ -164,7 +184,7 @@ def _saves_in(run: Place) -> list[Place]:
 
 
 def _in_order(saves: list[Place]) -> list[Step]:
-    numbers = [(_step_of(save), save) for save in saves]
+    numbers = [(step_of(save), save) for save in saves]
     numbered = [Step(n, save, Position(n)) for n, save in numbers if n is not None]
     # NeMo resumes from its `-last`. Higher steps that were saved before it are abandoned.
     if lasts := [step for step in numbered if "-last" in step.place.name]:
@@ -229,7 +249,7 @@ def _position_before(save: Place, steps: list[Step]) -> Position:
     return next((step.position for step in backwards if _time(step.place) <= time), Position())
 
 
-def _step_of(save: Place) -> int | None:
+def step_of(save: Place) -> int | None:
     if not save_names.is_lightning(save.name) or save.name.endswith(".nemo"):
         return save_names.step_number(save.name)
     state = None
