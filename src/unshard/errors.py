@@ -29,13 +29,29 @@ class Refusal(UnshardError):
 class ParityFailure(UnshardError):
     """The converted model does not compute what the checkpoint computes."""
 
-    def __init__(self, message: str, report: str | None = None, verdict: Any = None) -> None:
+    def __init__(
+        self, message: str, report: str | None = None, verdict: Any = None, about: Any = None
+    ) -> None:
         super().__init__(message, report)
         self.report = report
         self.verdict = verdict
+        self.about = about  # the model's description
 
     def __str__(self) -> str:
         return str(self.args[0]) + (f"\nReport: {self.report}" if self.report else "")
+
+
+class FailedSteps(UnshardError):
+    """A look of the watcher in which some steps failed. Each has been told already."""
+
+    def __init__(self, errors: dict[str, Exception]) -> None:
+        super().__init__(f"Failed in this look: {'; '.join(errors)}.")
+        self.errors = errors
+
+
+def outcome_of(error: Exception) -> str:
+    kinds = {Refusal: "refused", ParityFailure: "parity failed", Exception: "failed"}
+    return next(outcome for kind, outcome in kinds.items() if isinstance(error, kind))
 
 
 class Causes(list[str]):

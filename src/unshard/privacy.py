@@ -37,6 +37,11 @@ def without_credentials(text: object) -> str:
     return _QUERY.sub(r"\1", _USER.sub("", str(text)))
 
 
+def printable(text: str) -> str:
+    """A checkpoint's own text must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in without_credentials(text))
+
+
 def has_unescaped_password(address: str) -> bool:
     """A client would take a part of such a password for the host, and quote it."""
     user = _USER.search(address)

@@ -60,14 +60,21 @@ class Verdict:
         check = next(check for check in self.checks if check.fault)
         return f"The first difference is in {check.block} ({check.probe}): {check.fault}."
 
-    def by_block(self) -> list[Check]:
-        """For each block, the measured check that comes nearest to its tolerance."""
+    def by_block(self, with_unmeasured: bool = False) -> list[Check]:
+        """For each block, the check that comes nearest to its tolerance, or goes furthest past it.
+
+        A fault without a size, such as a NaN, goes furthest.
+        """
         worst: dict[str, tuple[float, Check]] = {}
         for check in self.checks:
             if check.error is not None and check.tolerance:
                 share = check.error / check.tolerance
-                if share >= worst.get(check.block, (0, check))[0]:
-                    worst[check.block] = share, check
+            elif with_unmeasured and check.fault:
+                share = math.inf
+            else:
+                continue
+            if share > worst.get(check.block, (-1, check))[0]:
+                worst[check.block] = share, check
         return [check for _, check in worst.values()]
 
     def metrics(self) -> dict[str, float]:

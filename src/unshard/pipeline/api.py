@@ -98,7 +98,8 @@ def verify(source: Address, out: Address, **options: Unpack[Keywords]) -> Verdic
     copies.require_equal(planned.target.plan.copies)
     verdict = proof.judge(planned, folder)
     planned.source.inputs.require_unchanged()
-    proof.require_pass(planned, verdict, open_destination(address, Path.cwd()).failed_report)
+    report = open_destination(address, Path.cwd()).failed_report
+    proof.require_pass(planned, folder.name, verdict, report)
     return verdict
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from unshard.containers.place import Place, is_remote, local_path, open_place
 from unshard.errors import Refusal, UnshardError
-from unshard.pipeline import build, planning, release
+from unshard.evaluation.text import Text
+from unshard.pipeline import build, loss, planning, release
 from unshard.pipeline.build import Built, Remapped
 from unshard.pipeline.destination import require_apart
 from unshard.pipeline.options import Options
@@ -26,9 +27,18 @@ class Steps:
     remap: Callable[[Planned, Out], Remapped] = build.remap
     finish: Callable[[Remapped], Built] = build.finish
     prove: Callable[[Built], Proven] = release.prove
+    evaluate: Callable[[Proven, Text], Proven] = release.evaluate
     publish: Callable[[Proven], Result] = release.publish
 
-    def run(self, source: str, out: str | OwnFolder, options: Options, folder: Path) -> Result:
+    def run(
+        self,
+        source: str,
+        out: str | OwnFolder,
+        options: Options,
+        folder: Path,
+        name: str | None = None,
+        text: Text | None = None,
+    ) -> Result:
         """`folder` is the working folder."""
         address = out if isinstance(out, str) else str(out.stem(None))
         place = planning.open_source(source, folder if is_remote(address) else local_path(address))
@@ -37,8 +47,11 @@ class Steps:
             require_apart(open_place(options.base), address, "--base")
         with _blaming_a_changed_source(place):
             planned = self.plan(self.load(place, options))
-            with claim(out, planned, folder) as claimed:
-                return self.publish(self.prove(self.finish(self.remap(planned, claimed))))
+            if text:
+                loss.require_suited(planned, text)
+            with claim(out, name, planned, folder) as claimed:
+                proven = self.prove(self.finish(self.remap(planned, claimed)))
+                return self.publish(self.evaluate(proven, text) if text else proven)
 
 
 def convert_base(
@@ -50,7 +63,7 @@ def convert_base(
         load=partial(planning.load_base_of, adapter),
         publish=partial(release.publish, register=register),
     )
-    return steps.run(str(adapter.options.base), out, options, folder)
+    return steps.run(str(adapter.options.base), out, options, folder, out.name)
 
 
 @contextmanager

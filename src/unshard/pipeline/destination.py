@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -89,11 +90,8 @@ class Folder(Destination):
         if old.exists() and not self._path.exists():
             old.rename(self._path)
         elif old.exists():
-            # The list of our files goes last. Whatever came into the folder meanwhile goes back.
-            ours = Contents.read(open_place(old)).ours
-            for name in sorted(ours, key=lambda name: (name == UNFINISHED, name == record.RECORD)):
-                (old / name).unlink()
-            for folder in (old / "conversion", old):
+            remove_files(old, Contents.read(open_place(old)).ours)
+            for folder in (old / "conversion", old):  # whatever came into it meanwhile goes back
                 with suppress(OSError):
                     for path in folder.iterdir():
                         if not os.path.lexists(target := self._path / path.relative_to(old)):
@@ -135,6 +133,15 @@ class Bucket(Destination):
 
     def _delete(self, name: str) -> None:
         self._store.delete((self._place / name).path)
+
+
+def remove_files(folder: Path, ours: Iterable[str]) -> None:
+    """First it stops loading. The list of our files goes last, and the folder if it is empty."""
+    for name in sorted(ours, key=lambda n: (n == UNFINISHED, n == record.RECORD, n not in LAST)):
+        (folder / name).unlink(missing_ok=True)
+    for empty in (folder / "conversion", folder):
+        with suppress(OSError):
+            empty.rmdir()
 
 
 def open_destination(address: str, folder: Path) -> Destination:

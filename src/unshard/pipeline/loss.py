@@ -7,6 +7,7 @@ from unshard.errors import Refusal
 from unshard.evaluation.result import Evaluation
 from unshard.evaluation.text import Text
 from unshard.pipeline import progress, written
+from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Description
 from unshard.pipeline.written import Weights
 from unshard.privacy import telemetry_off
@@ -18,6 +19,12 @@ def obstacle(about: Description) -> str | None:
     if about.kind == "encoder":
         return "an encoder predicts no tokens"
     return None if about.has_tokenizer else "it has no tokenizer"
+
+
+def require_suited(planned: Planned, text: Text) -> None:
+    """So that a text which this model cannot score does not cost a whole conversion."""
+    if (tokenizer := planned.target.tokenizer) and not obstacle(about := planned.description):
+        text.require_suited(about.kind == "encoder-decoder", bool(tokenizer.chat_templates))
 
 
 def measure(folder: Place, base: Weights | None, text: Text, device: str) -> Evaluation:

@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from unshard.containers.place import open_place
 from unshard.errors import Refusal, some
-from unshard.pipeline import proof, recognition, record
+from unshard.pipeline import pages, proof, recognition, record
 from unshard.pipeline.contents import UNFINISHED, Contents, changing_what_loads
-from unshard.pipeline.destination import Destination, Folder, open_destination
+from unshard.pipeline.destination import Destination, Folder, open_destination, remove_files
 from unshard.pipeline.planning import Planned
+from unshard.pipeline.record import Record
 from unshard.pipeline.workspace import Workspace, locked
 
 
@@ -26,6 +28,18 @@ class OwnFolder:
         name = re.sub(r"[^\w.=+-]+", "-", self.name).lstrip(".")[:100]
         return self.parent / (name if step is None else f"{name}-step{step}")
 
+    def remove(self, registered: Record) -> None:
+        """Our files in the folder of this record. Other files stay, and so does an edited card."""
+        for path in map(Path, _namesakes(self.stem(registered.step))):
+            with suppress(Refusal):
+                old = Contents.read(open_place(path))
+                is_it = old.record and recognition.behaves_alike(old.record, registered)
+                if is_it and not path.is_symlink():
+                    ours = old.ours - (
+                        {record.CARD} if pages.edited_card(old, self.name) else set()
+                    )
+                    remove_files(path, ours)
+
 
 @dataclass(frozen=True)
 class Out:
@@ -33,12 +47,13 @@ class Out:
 
     planned: Planned
     workspace: Workspace
+    name: str | None  # in the registry
     given: Destination  # of an own folder, only the stem
     is_own: bool
 
     def reusable(self) -> tuple[Destination, Contents] | None:
         """Refuses now what can be told before the copy."""
-        if self.is_own and not self._namesakes():
+        if self.is_own and not _namesakes(self.given.address):
             return None  # its name would need the fingerprint, which may need the copy
         destination, old = self.examine({})
         if (
@@ -58,7 +73,7 @@ class Out:
             return self.given, self.given.contents()
         named = Folder(f"{self.given.address}-{self.planned.fingerprint[:12]}")
         # A folder keeps the name that an earlier release gave it.
-        for path in () if Path(named.address).exists() else self._namesakes():
+        for path in () if Path(named.address).exists() else _namesakes(self.given.address):
             with suppress(Refusal):
                 old = (earlier := Folder(path)).contents()
                 is_known = weights or (old.record and old.record.weights_recipe)
@@ -114,15 +129,16 @@ class Out:
                 "OUT."
             )
 
-    def _namesakes(self) -> list[str]:
-        return sorted(glob.glob(f"{glob.escape(self.given.address)}-{'[0-9a-f]' * 12}"))  # noqa: PTH207
+
+def _namesakes(stem: str | Path) -> list[str]:
+    return sorted(glob.glob(f"{glob.escape(str(stem))}-{'[0-9a-f]' * 12}"))  # noqa: PTH207
 
 
 @contextmanager
-def claim(out: str | OwnFolder, planned: Planned, folder: Path) -> Iterator[Out]:
+def claim(out: str | OwnFolder, name: str | None, planned: Planned, folder: Path) -> Iterator[Out]:
     """Other runs that aim at the same OUT wait until this ends."""
     address = out if isinstance(out, str) else str(out.stem(planned.checkpoint.step))
     given = open_destination(address, folder)
     with locked(given.workspace_root) as workspace:
         given.recover(workspace)
-        yield Out(planned, workspace, given, is_own=not isinstance(out, str))
+        yield Out(planned, workspace, name, given, is_own=not isinstance(out, str))

@@ -11,6 +11,7 @@ import jinja2
 
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import record
+from unshard.pipeline.contents import Contents
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Description
 
@@ -22,13 +23,14 @@ PLOT_WIDTH, PLOT_HEIGHT = 800, 240
 class Subject:
     """The conversion that a report is about."""
 
+    name: str | None
     description: Description
     origins: dict[str, dict[str, Any]]
     mapping: Iterable[dict[str, Any]]
 
     @staticmethod
-    def of(planned: Planned) -> "Subject":
-        return Subject(planned.description, planned.origins, planned.target_manifest())
+    def of(planned: Planned, name: str | None) -> "Subject":
+        return Subject(name, planned.description, planned.origins, planned.target_manifest())
 
 
 def write_report(file: Path, subject: Subject, verdict: Verdict) -> None:
@@ -44,14 +46,23 @@ def is_report(file: Path) -> bool:
         return b"<title>Parity " in page.read(1000)
 
 
-def card(about: Description, verdict: Verdict) -> bytes:
-    return b"".join(_render("README.md.jinja", about, verdict))
+def card(name: str | None, about: Description, verdict: Verdict) -> bytes:
+    return b"".join(_render("README.md.jinja", about, verdict, name=name))
+
+
+def edited_card(folder: Contents, name: str | None) -> bytes | None:
+    found = (folder.place / record.CARD).find()
+    if not (folder.record and found):
+        return None
+    text = found.blob.read()
+    ours = (card(title, folder.record, folder.verdict) for title in (name, None))
+    return None if text in ours else text
 
 
 def attach_verdict(folder: Path, subject: Subject, verdict: Verdict) -> None:
     record.write_json(folder / record.VERDICT, verdict.to_json())
     write_report(folder / record.REPORT, subject, verdict)
-    (folder / record.CARD).write_bytes(card(subject.description, verdict))
+    (folder / record.CARD).write_bytes(card(subject.name, subject.description, verdict))
 
 
 def _render(template: str, about: Description, verdict: Verdict, **more: Any) -> Iterator[bytes]:
@@ -74,9 +85,9 @@ def _environment() -> jinja2.Environment:
 
 
 def _plot(verdict: Verdict) -> dict[str, Any]:
-    checks = verdict.by_block()
+    checks = verdict.by_block(with_unmeasured=True)
     values = [max(check.error or 0, check.tolerance or 0) for check in checks]
-    top = math.floor(math.log10(max([*values, 1e-3]))) + 1
+    top = math.floor(math.log10(max([*values, verdict.tolerance or 0, 1e-3]))) + 1
 
     def height(value: float | None) -> float:
         exponent = math.log10(max(value or 0, 10.0**LOWEST_EXPONENT))
@@ -94,8 +105,8 @@ def _plot(verdict: Verdict) -> dict[str, Any]:
                 "check": check,
                 "left": round(index * width, 1),
                 "right": round((index + 1) * width, 1),
-                "y": height(check.error),
-                "limit": height(check.tolerance),
+                "y": 0 if check.error is None else height(check.error),
+                "limit": height(check.tolerance or verdict.tolerance),
             }
             for index, check in enumerate(checks)
         ],

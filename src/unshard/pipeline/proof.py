@@ -155,10 +155,10 @@ def _source_text(target: Target, with_samples: bool) -> "SourceText":
     )
 
 
-def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
+def require_pass(planned: Planned, name: str, verdict: Verdict, report: Path) -> None:
     if verdict.passed:
         return
-    conversion = pages.Subject.of(planned)
+    conversion = pages.Subject.of(planned, name)
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
         stem, numbers = report.stem, count(2)
@@ -167,5 +167,5 @@ def require_pass(planned: Planned, verdict: Verdict, report: Path) -> None:
         pages.write_report(report, conversion, verdict)
     except OSError as error:  # the verdict matters more than its page
         message = f"{verdict.first_difference()} No report could be written: {error}"
-        raise ParityFailure(message, verdict=verdict) from None
-    raise ParityFailure(verdict.first_difference(), str(report), verdict)
+        raise ParityFailure(message, None, verdict, planned.description) from None
+    raise ParityFailure(verdict.first_difference(), str(report), verdict, planned.description)

@@ -5,12 +5,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 from unshard.containers.documents import read_json
 from unshard.containers.place import open_place
 from unshard.errors import Refusal, UsageError
+from unshard.evaluation.result import Evaluation
+from unshard.evaluation.text import Text
 from unshard.parity.verdict import Verdict
-from unshard.pipeline import build, files, planning, proof, recognition, record, release
+from unshard.pipeline import (
+    build,
+    files,
+    loss,
+    planning,
+    proof,
+    recognition,
+    release,
+    written,
+)
 from unshard.pipeline.build import Built
 from unshard.pipeline.contents import Contents
 from unshard.pipeline.conversion import Steps
@@ -30,48 +42,67 @@ class Stages:
             raise UsageError(f"The model name {name!r} cannot be the name of a folder.")
         self.model = params.models[name]
         self._options = replace(params.options(self.model.options), overwrite=True)
-        self._folder = params.folder
+        self._params, self._folder = params, params.folder
         self._identity = params.folder / ".unshard" / "identity" / name
         self._work = params.folder / ".unshard" / "work" / name
         self._reports = params.folder / "reports" / name
         self._out = params.folder / "models" / name
 
     def identify(self) -> None:
-        """DVC cannot know which files a conversion reads, so later stages depend on these two."""
+        """DVC cannot know which files a conversion reads, so later stages depend on these."""
         planned, options = self._plan(), self._options
         model = asdict(planned.description) | {"files": planned.small_checksums}
         model |= {"fingerprint": planned.fingerprint, "weights_recipe": planned.weights_recipe}
         write_json(self._identity / "model.json", model)
         asked = {key: getattr(options, key) for key in ("no_parity", "tolerance", "device")}
         write_json(self._identity / "proof.json", asked | {"expect": proof.recording(options)[1]})
+        if text := self._params.text(self.model.name):
+            loss.require_suited(planned, text)
+        write_json(self._identity / "text.json", {"digest": text and text.digest})
 
     def build(self) -> Result:
         options = replace(self._options, no_parity=True, expect=None)
-        return Steps().run(self.model.source, str(self._work), options, self._folder)
+        return Steps().run(
+            self.model.source, str(self._work), options, self._folder, self.model.name
+        )
 
-    def check_parity(self) -> Verdict:
+    def parity(self) -> Verdict:
         planned, built = self._plan(), Record.read(open_place(self._work))
         verdict = proof.judge(planned, open_place(self._work))
         subject = {"fingerprint": built.fingerprint}
         write_json(self._reports / "parity.json", verdict.to_json() | subject)
-        write_json(self._reports / "metrics.json", verdict.metrics())
+        write_json(self._reports / "metrics.json", _readable(verdict.metrics()))
         with (self._reports / "blocks.csv").open("w", newline="") as file:
             table = csv.writer(file)
             table.writerow(["index", "block", "error", "tolerance"])
             table.writerows(
                 (i, c.block, c.error, c.tolerance) for i, c in enumerate(verdict.by_block())
             )
-        proof.require_pass(planned, verdict, self._reports / "report.html")
+        proof.require_pass(planned, self.model.name, verdict, self._reports / "report.html")
         return verdict
 
-    def publish(self, register: Callable[[Proven], Version]) -> Result:
+    def evaluate(self) -> Evaluation | None:
+        """None without a text, or for a model that predicts none."""
+        built, found = Record.read(open_place(self._work)), None
+        if (text := self._params.text(self.model.name)) and not loss.obstacle(built):
+            base = written.base_of(self._plan()) if built.is_adapter else None
+            found = loss.measure(open_place(self._work), base, text, self._options.device)
+        stored = {"fingerprint": built.fingerprint, "evaluation": found and asdict(found)}
+        write_json(self._reports / "evaluation.json", stored)
+        metrics = {"loss": found.loss, "tokens": found.tokens} if found else {}
+        write_json(self._reports / "loss.json", metrics)
+        return found
+
+    def publish(self, register: Callable[[Proven], Version] | None) -> Result:
         """A whole conversion, which takes from the earlier stages what is still current."""
         steps = Steps(
             remap=partial(build.remap, write=self._take_weights),
             prove=self._take_verdict,
+            evaluate=self._take_loss,
             publish=partial(release.publish, register=register),
         )
-        return steps.run(self.model.source, str(self._out), self._options, self._folder)
+        name, text = self.model.name, self._params.text(self.model.name)
+        return steps.run(self.model.source, str(self._out), self._options, self._folder, name, text)
 
     def has_built(self, published: Record) -> bool:
         built = Contents.read(open_place(self._work)).record
@@ -94,17 +125,35 @@ class Stages:
         return {shard.file: work.record.files[shard.file] for shard in shards}
 
     def _take_verdict(self, built: Built) -> Proven:
-        verdict = self._verdict_on(built.record)
-        return release.prove(built, (lambda *_: verdict) if verdict else proof.judge)
+        stored = self._report_on(built.record, "parity.json")
+        if stored and proof.satisfies(verdict := Verdict.from_json(stored), self._options):
+            return release.prove(built, lambda *_: verdict)
+        return release.prove(built)
 
-    def _verdict_on(self, wanted: Record) -> Verdict | None:
-        file = open_place(self._reports) / "parity.json"
+    def _take_loss(self, proven: Proven, text: Text) -> Proven:
+        stored = self._report_on(proven.record, "evaluation.json").get("evaluation")
+        is_current = stored and stored["text_digest"] == text.digest
+        return release.evaluate(
+            proven, text, Evaluation(**stored) if stored and is_current else None
+        )
+
+    def _report_on(self, wanted: Record, name: str) -> dict[str, Any]:
+        """An earlier stage's file, if that stage ran on the same model."""
         with suppress(Refusal):
-            judged, verdict = Record.read(open_place(self._work)), record.read_verdict(file)
-            if (
-                read_json(file).get("fingerprint") == judged.fingerprint
-                and recognition.behaves_alike(judged, wanted)
-                and proof.satisfies(verdict, self._options)
+            built, stored = (
+                Record.read(open_place(self._work)),
+                read_json(open_place(self._reports) / name),
+            )
+            if stored.get("fingerprint") == built.fingerprint and recognition.behaves_alike(
+                built, wanted
             ):
-                return verdict
-        return None
+                return stored
+        return {}
+
+
+def _readable(metrics: dict[str, float]) -> dict[str, float]:
+    """DVC's tables round to five places, so small figures are given in parts per million."""
+    small = {key for key in metrics if key.endswith(("_error", "_kl"))}
+    return {
+        f"{k}_ppm" if k in small else k: v * 1e6 if k in small else v for k, v in metrics.items()
+    }

@@ -29,7 +29,7 @@ class Workspace:
 
     def acquire(self) -> None:
         if not self._try_lock():
-            with progress.step("waiting for another run"):
+            with progress.step("waiting"):
                 while not self._try_lock():
                     time.sleep(0.1)
         self.model.mkdir(exist_ok=True)
