@@ -7,7 +7,9 @@ from pathlib import Path
 from unshard.errors import UsageError
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlruns"  # in the working folder
-_NOT_IN_NAMES = re.compile(r"[/:@\x00-\x1f]")
+NEWEST = "newest"
+# MLflow would register some of these, but a `models:/` address with one does not load.
+_NOT_IN_NAMES = re.compile(r"[/:@#?\x00-\x1f]")
 
 
 def tracking_uri(folder: Path) -> str:
@@ -15,10 +17,14 @@ def tracking_uri(folder: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
 
 
+def exists(folder: Path) -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or (folder / DATABASE).exists()
+
+
 def require_name(name: str) -> None:
     if not name.strip(" .") or len(name) > 200 or _NOT_IN_NAMES.search(name):
         raise UsageError(
-            f"{name!r} cannot name a model: use 1 to 200 characters, without / : or @."
+            f"{name!r} cannot name a model: use 1 to 200 characters, without / : @ # or ?."
         )
 
 

@@ -1,54 +1,76 @@
-"""Where a version comes from: its inputs, and their DVC hash and git commit."""
+"""Where a version comes from, as the inputs of its MLflow run and as lines of its description."""
 
+import hashlib
 import json
-import subprocess
-from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
-from unshard.containers.documents import read_yaml
-from unshard.containers.place import is_remote, local_path, open_place
-from unshard.errors import Refusal
+from unshard.containers.place import Place, is_remote, open_place
+from unshard.evaluation.text import Text
 from unshard.pipeline.release import Proven
-from unshard.privacy import without_credentials
+from unshard.registry import labels, queries
+from unshard.registry.caller import Caller
+from unshard.sources import trainer_figures
+
+CHECKPOINT = "checkpoint"
 
 
-def inputs(proven: Proven) -> list[DatasetInput]:
-    address, fingerprint = proven.planned.options.base, proven.record.base_fingerprint
-    return [_input("base", address, fingerprint)] if address and fingerprint else []
+class Provenance:
+    def __init__(self, client: Any, save: Place, caller: Caller, proven: Proven | None) -> None:
+        """A step that failed has no `proven`."""
+        in_state = proven.planned.checkpoint.figures if proven else {}
+        self.figures = trainer_figures.of_save(save, in_state) if proven else {}
+        self.inputs = [
+            _file(CHECKPOINT, save, proven.record.fingerprint if proven else "", self.figures)
+        ]
+        self.lines = [f"Source: {labels.as_code(str(save))}"]
+        if proven and (base := proven.planned.options.base) and proven.record.base_fingerprint:
+            self.inputs.append(_file("base", open_place(base), proven.record.base_fingerprint))
+            self.lines.append(f"Base: {labels.as_code(str(open_place(base)))}")
+        if loss := self.figures.get("val_loss"):
+            self.lines.append(f"The trainer's val_loss: {loss:.6g}")
+        if samples := self.figures.get("consumed_samples"):
+            self.lines.append(f"Consumed samples: {samples:,.0f}")
+        if caller.mlflow_run:
+            self._add_training_run(client, caller.mlflow_run)
+        if run_id := caller.prefect_run:
+            self.inputs.append(_run("prefect run", "prefect", run_id, f"flow-runs/{run_id}"))
+            self.lines.append(f"Prefect run: {labels.as_code(run_id)}")
+
+    def _add_training_run(self, client: Any, run_id: str) -> None:
+        self.inputs.append(_run("training run", "mlflow", run_id, f"runs:/{run_id}"))
+        shown = run_id
+        with queries.unless_missing():  # it may lie in another store
+            run = client.get_run(run_id).info
+            shown = (
+                f"[{labels.as_code(run.run_name)}]({labels.run_page(run.experiment_id, run_id)})"
+            )
+        self.lines.append(f"Training run: {shown}")
 
 
-def _input(role: str, address: str, fingerprint: str) -> DatasetInput:
-    address = without_credentials(str(open_place(address)))
+def of_text(text: Text) -> DatasetInput:
+    return _file("evaluation", text.file, text.digest)
+
+
+def source_of(run: Any) -> str | None:
+    datasets = (given.dataset for given in run.inputs.dataset_inputs) if run else ()
+    sources = (json.loads(d.source) for d in datasets if d.name == CHECKPOINT)
+    return next((str(*source.values()) for source in sources), None)
+
+
+def _file(role: str, place: Place, content: str, profile: object = None) -> DatasetInput:
+    address = str(place)
     kind, key = ("http", "url") if is_remote(address) else ("local", "uri")
-    dataset = Dataset(role, fingerprint[:32], kind, json.dumps({key: address}))
-    return DatasetInput(dataset, [InputTag("mlflow.data.context", role)])
+    # MLflow keeps only the first source of a name and a digest, and files move.
+    digest = hashlib.sha256(json.dumps([address, content]).encode()).hexdigest()[:32]
+    described = json.dumps(profile) if profile else None
+    return _input(Dataset(role, digest, kind, json.dumps({key: address}), profile=described))
 
 
-def describe(source: str) -> dict[str, str]:
-    if is_remote(source):
-        return {}
-    path = local_path(source)
-    pointers = (Path(f"{part}.dvc") for part in (path, *path.parents) if part.name)
-    pointer = next(filter(Path.is_file, pointers), None)
-    tags: dict[str, str] = {}
-    if pointer:
-        with suppress(Refusal, LookupError, TypeError):
-            tags["dvc_hash"] = str(read_yaml(open_place(pointer))["outs"][0]["md5"])
-
-    tracked = pointer or path
-    # A commit describes the source only if the file that git tracks has not changed since.
-    is_committed = _git(tracked, "ls-files") and _git(tracked, "status", "--porcelain") == ""
-    if is_committed and (commit := _git(tracked, "log", "-1", "--format=%H")):
-        tags["git_commit"] = commit
-    return tags
+def _run(role: str, kind: str, run_id: str, uri: str) -> DatasetInput:
+    return _input(Dataset(role, run_id, kind, json.dumps({"uri": uri})))
 
 
-def _git(path: Path, *arguments: str) -> str | None:
-    # Only the user's own repository is asked: a stranger's config could name programs to run.
-    command = ["git", "--literal-pathspecs", *arguments, "--", str(path)]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+def _input(dataset: Dataset) -> DatasetInput:
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", dataset.name)])

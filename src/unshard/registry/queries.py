@@ -1,33 +1,88 @@
-"""Finding versions. A model's name is compared here, so that it never becomes part of a query."""
+"""Finding models, versions and runs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from mlflow.entities import ViewType
+from mlflow.entities.model_registry import ModelVersionSearch
 from mlflow.exceptions import MlflowException
 
 DAMAGED = "damaged"  # the verdict of a version whose files have changed
 
 
-def versions(client: Any, name: str, **tags: str) -> list[Any]:
-    """Oldest first, and without the damaged ones."""
-    plain = {key: re.sub(r"\W", "", value) for key, value in tags.items()}
-    query = " and ".join(f"tags.{key} = '{value}'" for key, value in plain.items())
-    page = client.search_model_versions(query)
-    found = list(page)
-    while page.token:
-        page = client.search_model_versions(query, page_token=page.token)
-        found += page
-    whole = (v for v in found if v.name == name and v.tags.get("verdict") != DAMAGED)
+def model(client: Any, name: str) -> Any:
+    with unless_missing():
+        return client.get_registered_model(name)
+    return None
+
+
+def versions(client: Any, name: str) -> list[Any]:
+    """Oldest first. Unity Catalog takes no filter but the name, and lists no tags."""
+    if not (registered := model(client, name)):
+        return []
+    found = _pages(partial(client.search_model_versions, _matching("name", registered.name)))
+    whole = (
+        client.get_model_version(name, v.version) if isinstance(v, ModelVersionSearch) else v
+        for v in found
+        if v.name == registered.name
+    )
     return sorted(whole, key=lambda version: int(version.version))
 
 
-def run_tags(client: Any, version: Any) -> dict[str, str]:
-    """Empty if the version's run has been deleted for good."""
+def is_ours(version: Any) -> bool:
+    """A copy that someone made has our tags too, but another source."""
+    return (
+        "fingerprint" in version.tags
+        and version.source.startswith("models:/m-")
+        and version.source.count("/") == 1
+    )
+
+
+def is_proven(version: Any) -> bool:
+    return is_ours(version) and version.tags.get("verdict") == "passed"
+
+
+def step_of(tags: dict[str, str]) -> int | None:
+    return int(step) if (step := tags.get("training_step", "")).isdecimal() else None
+
+
+def runs(client: Any, experiment: str, model_name: str | None, condition: str = "") -> list[Any]:
+    """Oldest first, and with the deleted ones."""
+    if not (found := client.get_experiment_by_name(experiment)):
+        return []
+    conditions = filter(None, [model_name and _matching("params.model", model_name), condition])
+    search = partial(
+        client.search_runs, [found.experiment_id], " and ".join(conditions), ViewType.ALL
+    )
+    named = (run for run in _pages(search) if "model" in run.data.params)
+    own = (run for run in named if model_name in (None, run.data.params["model"]))
+    return sorted(own, key=lambda run: run.info.start_time)
+
+
+def run_of(client: Any, version: Any) -> Any:
+    """None if it has been deleted for good."""
     with unless_missing():
-        return dict(client.get_run(version.run_id).data.tags) if version.run_id else {}
-    return {}
+        return client.get_run(version.run_id) if version.run_id else None
+    return None
+
+
+def is_deleted(run: Any) -> bool:
+    return run is None or run.info.lifecycle_stage == "deleted"
+
+
+def _matching(field: str, name: str) -> str:
+    """A filter has no escapes. Odd characters become wildcards, and the caller compares again."""
+    plain = re.sub(r"[^\w. -]", "_", name)
+    return f"{field} {'=' if plain == name else 'LIKE'} '{plain}'"
+
+
+def _pages(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 @contextmanager
