@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
@@ -12,17 +13,40 @@ from mlflow.utils.uri import is_local_uri
 from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal
 from unshard.pipeline import files, record
+from unshard.pipeline.contents import Contents
 from unshard.pipeline.record import NewerFormat, Record
 from unshard.registry.package import LOADER_FILES, TOKENIZER, WEIGHTS
 
 
+class Altered(Exception):
+    """A version's files are not those that its record lists."""
+
+
 class StoredModel:
-    def __init__(self, location: str, scratch: Path) -> None:
-        """Files from a server pass through `scratch`, one at a time."""
+    def __init__(self, location: str, working_folder: Path) -> None:
+        """Files from a server pass through the working folder."""
         self._repository = get_artifact_repository(location)
         is_local = is_local_uri(location, is_tracking_or_registry_uri=False)
         self._folder = Path(local_file_uri_to_path(location)) if is_local else None
-        self._scratch = scratch
+        self._scratch = working_folder / ".unshard"
+
+    @staticmethod
+    def of(client: Any, version: Any, working_folder: Path) -> "StoredModel":
+        location = client.get_model_version_download_uri(version.name, version.version)
+        return StoredModel(location, working_folder)
+
+    def delete(self) -> None:
+        self._repository.delete_artifacts()
+
+    @contextmanager
+    def opened(self) -> Iterator[Place]:
+        """The whole Transformers folder, with the recorded bytes."""
+        if not (listed := self.record()):
+            raise Altered
+        with self._holding(*(f"{WEIGHTS}/{name}" for name in listed.own_files)) as root:
+            if not Contents.read(root / WEIGHTS).is_intact:
+                raise Altered
+            yield root / WEIGHTS
 
     def write(self, folder: Path, names: list[str]) -> None:
         """Only these files, and in a copy that no write to `folder` can reach."""
