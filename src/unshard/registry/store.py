@@ -1,91 +1,105 @@
-"""Runs and model versions."""
+"""The registry of one working folder: all that the flows and the DVC stages ask of it."""
 
 import re
-import tempfile
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Param
-from mlflow.exceptions import MlflowException
-
-from unshard.errors import UsageError
-from unshard.parity.verdict import PROOFS, Verdict
-from unshard.pipeline import progress, recognition
+from unshard.errors import Refusal, UsageError
+from unshard.evaluation.result import Evaluation
+from unshard.evaluation.text import Text
+from unshard.pipeline import loss, progress, recognition, written
 from unshard.pipeline.conversion import convert_base
 from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
-from unshard.pipeline.record import Description, Record
+from unshard.pipeline.record import Record
 from unshard.pipeline.release import Proven, Version
-from unshard.registry import alias, labels, package, provenance, queries
-from unshard.registry.address import ARTIFACTS, require_name, tracking_uri
+from unshard.registry import failures, history, promotion, queries, runs, versions
+from unshard.registry.address import require_name
+from unshard.registry.caller import Caller
+from unshard.registry.curve import Curve
+from unshard.registry.furthest import Arrival
+from unshard.registry.outcomes import History
+from unshard.registry.promotion import BASE_SUFFIX, Promotion
 from unshard.registry.session import session
-from unshard.registry.stored import StoredModel
+from unshard.registry.stored import Altered, StoredModel
 from unshard.sources.standing import Run, Standing, standing
-
-BASE_SUFFIX = "-adapter-base"
 
 
 class Store:
-    def __init__(self, params: Params) -> None:
-        self._settings = params.registry
-        self._folder = params.folder
-        if not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]+", self._settings.alias, re.ASCII):
-            raise UsageError(f"MLflow does not take {self._settings.alias!r} as an alias.")
+    def __init__(self, params: Params, caller: Caller) -> None:
+        self._params, self._folder, self._caller = params, params.folder, caller
+        if not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]+", params.registry.alias, re.ASCII):
+            raise UsageError(f"MLflow does not take {params.registry.alias!r} as an alias.")
 
-    def has(self, name: str, fingerprint: str) -> bool:
+    def require_usable(self) -> None:
         with session(self._folder) as client:
-            return bool(queries.versions(client, name, fingerprint=fingerprint))
+            runs.require_experiment(client, self._params)
 
     def find(self, name: str, fingerprint: str) -> tuple[Record, dict[str, bytes]] | None:
         """A version's record, and the files by which it is recognised."""
         with session(self._folder) as client:
-            for version in queries.versions(client, name, fingerprint=fingerprint):
-                stored = self._stored(client, version)
-                if record := stored.record():
+            for version in filter(versions.is_whole, queries.versions(client, name)):
+                stored = StoredModel.of(client, version, self._folder)
+                if version.tags["fingerprint"] == fingerprint and (record := stored.record()):
                     return record, stored.read(recognition.TELLING_FILES)
+        return None
+
+    def history(self, name: str, text: Text | None = None) -> History:
+        with session(self._folder) as client:
+            return history.read(client, self._params, name, text)
+
+    def model_created(self, name: str) -> int | None:
+        with session(self._folder) as client:
+            return model.creation_timestamp if (model := queries.model(client, name)) else None
+
+    def model_names(self) -> list[str]:
+        with session(self._folder) as client:
+            return history.model_names(client, self._params)
+
+    def known_loss(self, name: str, record: Record, text: Text) -> Evaluation | None:
+        """That of a version with the same files."""
+        with session(self._folder) as client:
+            curve = Curve(client, self._params, name, text)
+            for version, _, listed in versions.alike(client, self._params, name, record):
+                if listed and isinstance(found := curve.of(version), Evaluation):
+                    return found
         return None
 
     def register(self, name: str, proven: Proven) -> Version:
         """The same files give the same version, unless its proof is weaker than this one."""
         require_name(name)
         base = self._register_base(name, proven) if proven.record.is_adapter else None
+        self._evaluate_earlier(name, proven.text, proven.planned.options.device)
         with progress.step("register"), session(self._folder) as client:
-            created = None
-            if not (version := self._twin(client, name, proven, base)):
-                created = self._create(client, name, proven, base)
-                # The lock holds on one machine. Between machines, the lower number wins.
-                version = (
-                    self._twin(client, name, proven, base, below=int(created.version)) or created
-                )
-                if version is not created:
-                    client.delete_model_version(name, created.version)
-            held = self._alias(client, name)
-            held.offer(version, self._standing(proven))
-            number, fingerprint = int(version.version), version.tags["fingerprint"]
-            holds = self._settings.alias if held.holder() == number else None
-            return Version(name, number, fingerprint, version is created, holds)
+            runs.require_experiment(client, self._params)
+            stands = self._standing(proven)
+            version, is_new = versions.find_or_create(
+                client, self._params, name, proven, stands, base, self._caller
+            )
+            if proven.text and proven.evaluation:
+                Curve(client, self._params, name, proven.text).add(version, proven.evaluation)
+            sources = {str(stands.place), str(proven.planned.source)}
+            failures.settle(client, self._params, name, sources)
+            result = promotion.promote(
+                client, self._params, name, stands.run, proven.text, Arrival(version, stands)
+            )
+        number = int(version.version)
+        aliases = [alias for alias, holder in result.holders.items() if holder == number]
+        notes = [c for c in result.changes if f" went to version {number}" not in c] + result.notes
+        return Version(name, number, version.tags["fingerprint"], is_new, aliases, notes)
 
-    def follow(self, name: str, run: Run) -> int | None:
-        """After a rollback, moves the alias back, and returns the version that it went to."""
-        with session(self._folder) as client, queries.unless_missing():
-            before = (held := self._alias(client, name)).holder()
-            held.follow(self._from_here(run))
-            return None if held.holder() == before else held.holder()
-        return None
-
-    def log_failure(
-        self, name: str, about: Description, verdict: Verdict, report: str | None
-    ) -> None:
+    def promote(self, name: str, run: Run, text: Text | None, device: str) -> Promotion:
+        """Follows what happens between registrations: a rollback, a new text, a deleted alias."""
+        self._evaluate_earlier(name, text, device)
         with session(self._folder) as client:
-            run = self._start_run(client, name, about, verdict, labels.tags(about, verdict))
-            client.log_batch(run.run_id, metrics=labels.metrics(about, verdict))
-            if report:
-                client.log_text(
-                    run.run_id, Path(report).read_text("utf-8"), "conversion/report.html"
-                )
-            client.set_terminated(run.run_id, "FAILED")
+            return promotion.promote(client, self._params, name, self._from_here(run), text, None)
+
+    def log_failure(self, name: str, source: str, error: Exception) -> None:
+        with session(self._folder) as client:
+            failures.log(client, self._params, name, source, error, self._caller)
 
     def _register_base(self, name: str, adapter: Proven) -> str:
         """All steps of a run find the same version again. Returns its address."""
@@ -94,41 +108,45 @@ class Store:
         assert result.version is not None
         return result.version.uri
 
-    def _twin(
-        self, client: Any, name: str, proven: Proven, base: str | None, below: int | None = None
-    ) -> Any:
-        """The oldest version that holds this model. One that no longer does is marked."""
-        record, tags = proven.record, labels.tags(proven.record, proven.verdict)
-        enough = list(PROOFS)[list(PROOFS).index(proven.verdict.proof) :]
-        for version in queries.versions(client, name, size_bytes=tags["size_bytes"]):
-            has_fingerprint = version.tags.get("fingerprint") == record.fingerprint
-            is_near = has_fingerprint or version.tags.get("training_step") == tags.get(
-                "training_step"
-            )
-            is_older = below is None or int(version.version) < below
-            is_proven = version.tags.get("proof") in enough
-            if not (is_near and is_older and is_proven and version.tags.get("base") == base):
+    def _evaluate_earlier(self, name: str, text: Text | None, device: str) -> None:
+        """From the registry's own files, since the trainer may have deleted their checkpoints."""
+        if not text:
+            return
+        with session(self._folder) as client:
+            curve, found = Curve(client, self._params, name, text), queries.versions(client, name)
+        for version in (v for v in found if queries.is_proven(v) and curve.of(v) is None):
+            try:
+                outcome = self._evaluate(version, text, device)
+            except Altered:
+                with session(self._folder) as client:
+                    versions.mark_damaged(client, version)
                 continue
-            stored = self._stored(client, version)
-            listed = stored.record()
-            if listed and not recognition.behaves_alike(listed, record):
-                continue
-            if listed and stored.is_intact(listed):
-                return version
-            client.set_model_version_tag(name, version.version, "verdict", queries.DAMAGED)
-        return None
+            with session(self._folder) as client:
+                Curve(client, self._params, name, text).add(version, outcome)
 
-    def _alias(self, client: Any, name: str) -> alias.Alias:
-        return alias.Alias(
-            client,
-            name,
-            self._settings.alias,
-            lambda version: self._stored(client, version).record(),
-        )
-
-    def _stored(self, client: Any, version: Any) -> StoredModel:
-        location = client.get_model_version_download_uri(version.name, version.version)
-        return StoredModel(location, self._folder / ".unshard")
+    def _evaluate(self, version: Any, text: Text, device: str) -> Evaluation | str:
+        """Or why it has no loss. Other runs can use the registry meanwhile."""
+        with ExitStack() as stack:
+            with session(self._folder) as client:
+                stored, under = StoredModel.of(client, version, self._folder), None
+                if not (record := stored.record()):
+                    raise Altered
+                if why := loss.obstacle(record):
+                    return f"{why}."
+                if uri := version.tags.get("base"):
+                    with queries.unless_missing():
+                        base = client.get_model_version(*uri.split("/")[1:])
+                        with suppress(Altered):
+                            under = stack.enter_context(
+                                StoredModel.of(client, base, self._folder).opened()
+                            )
+                    if not under:
+                        return f"its base, {uri}, is gone or damaged."
+                folder = stack.enter_context(stored.opened())
+            try:
+                return loss.measure(folder, written.weights(under) if under else None, text, device)
+            except Refusal as refusal:
+                return str(refusal)
 
     def _standing(self, proven: Proven) -> Standing:
         """As it is now: the run may have gone on during the conversion."""
@@ -142,71 +160,3 @@ class Store:
         return (
             replace(run, address=str(path.relative_to(here))) if path.is_relative_to(here) else run
         )
-
-    def _start_run(
-        self,
-        client: Any,
-        name: str,
-        about: Description,
-        verdict: Verdict,
-        tags: dict[str, str],
-        **hidden: str,
-    ) -> Any:
-        experiment = client.get_experiment_by_name(self._settings.experiment)
-        if experiment is None:
-            is_local = tracking_uri(self._folder).startswith("sqlite:")
-            local = (self._folder / ARTIFACTS).as_uri() if is_local else None
-            experiment = client.get_experiment(
-                client.create_experiment(self._settings.experiment, local, labels.EXPERIMENT_TAGS)
-            )
-        title = name if about.step is None else f"{name}, step {about.step}"
-        run = client.create_run(experiment.experiment_id, run_name=title, tags=tags | hidden).info
-        settings = tags | {"model": name, "tolerance": verdict.tolerance, "device": verdict.device}
-        client.log_batch(
-            run.run_id, params=[Param(k, str(v)) for k, v in settings.items() if v is not None]
-        )
-        return run
-
-    def _create(self, client: Any, name: str, proven: Proven, base: str | None) -> Any:
-        record, verdict, folder = proven.record, proven.verdict, proven.local_folder()
-        tags = (
-            labels.tags(record, verdict)
-            | {"fingerprint": record.fingerprint}
-            | ({"base": base} if base else {})
-            | provenance.describe(str(proven.planned.source))
-        )
-        run = self._start_run(
-            client, name, record, verdict, tags, **alias.run_tags(self._standing(proven))
-        )
-        status = "FAILED"
-        try:
-            for report in (name for name in record.reports if name.startswith("conversion/")):
-                client.log_artifact(run.run_id, str(folder / report), "conversion")
-            client.log_inputs(run.run_id, provenance.inputs(proven))
-            model = client.create_logged_model(
-                run.experiment_id, re.sub(r"[^\w-]", "_", name), run.run_id
-            )
-            client.log_batch(run.run_id, metrics=labels.metrics(record, verdict, model.model_id))
-            with tempfile.TemporaryDirectory() as stage:
-                package.write(Path(stage), folder, record, run.run_id, model.model_id, base)
-                client.log_model_artifacts(model.model_id, stage)
-            StoredModel(model.artifact_location, self._folder).write(folder, record.own_files)
-            client.finalize_logged_model(model.model_id, "READY")
-            try:
-                client.create_registered_model(name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-            # The version comes last and in one call, so a crash leaves none or a whole one.
-            version = client.create_model_version(
-                name,
-                model.model_uri,
-                run.run_id,
-                tags=tags,
-                description=labels.description(record, verdict, run),
-                model_id=model.model_id,
-            )
-            status = "FINISHED"
-            return version
-        finally:
-            client.set_terminated(run.run_id, status)
