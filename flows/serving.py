@@ -1,19 +1,23 @@
 """The deployments that `unshard serve` runs. prefect.yaml states the same two for a work pool."""
 
+import asyncio
 import re
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
+from uuid import UUID
 
-import prefect
+from prefect import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.events import DeploymentEventTrigger
+from prefect.exceptions import TerminationSignal
+from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
 
 from unshard.errors import UsageError
+from unshard.flows import events
 from unshard.flows.conversion import convert_and_register
 from unshard.flows.watch import watch_runs
 from unshard.pipeline.params import FILE, Params
-
-EVENT = "unshard.checkpoint.saved"
 
 
 def deployments(params: Params) -> list[Any]:
@@ -28,10 +32,11 @@ def deployments(params: Params) -> list[Any]:
         limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
     )
     event = DeploymentEventTrigger(
-        expect={EVENT},
+        expect={events.SAVED},
         parameters={
             "source": "{{ event.resource.id }}",
             "name": "{{ event.payload.get('name', '') }}",
+            "training_run": "{{ event.payload.get('training_run', '') }}",
             "folder": folder,
         },
     )
@@ -52,4 +57,10 @@ def deployments(params: Params) -> list[Any]:
 
 
 def serve(served: list[Any]) -> None:
-    prefect.serve(*served, print_starting_message=False, limit=2)
+    """The first look does not wait for the schedule."""
+    runner = Runner(limit=2, pause_on_shutdown=True)
+    watcher, _ = (cast(UUID, runner.add_deployment(deployment)) for deployment in served)
+    with get_client(sync_client=True) as client:
+        client.create_flow_run_from_deployment(watcher)
+    with suppress(TerminationSignal):
+        asyncio.run(runner.start())

@@ -1,129 +1,118 @@
 """The scheduled flow: converts each finished step of the watched runs, once."""
 
+import logging
 import time
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from filelock import FileLock
-from prefect import get_run_logger
 
 from unshard.containers.place import open_place
-from unshard.errors import ParityFailure, Refusal, UnshardError
+from unshard.errors import FailedSteps, Refusal, UnshardError, outcome_of
+from unshard.evaluation.text import Text
 from unshard.flows.batch import convert_each
 from unshard.flows.discreet import flow
-from unshard.flows.earlier_release import registered_as
-from unshard.flows.memory import Entry, Memory, stamp, survey
+from unshard.flows.log import say
 from unshard.pipeline.params import Model, Params
 from unshard.pipeline.release import Result
 from unshard.privacy import without_credentials
 from unshard.registry import open_store
-from unshard.sources import steps
-from unshard.sources.standing import named_run
-from unshard.sources.unfinished import is_unfinished
+from unshard.registry.address import require_name
 from unshard.tasks.common import show_table
-
-if TYPE_CHECKING:
-    from unshard.registry.store import Store
-
-MOST_ATTEMPTS = 3  # for faults that may pass. A refusal or a parity failure gets one.
+from unshard.watching.contents import Watched
+from unshard.watching.due import MOST_ATTEMPTS, due
+from unshard.watching.memory import Entry, Memory, is_unchanged
 
 
 @flow("unshard-watch")
 def watch_runs(folder: str = ".") -> list[dict[str, str]]:
     """Looks at the run folders in params.yaml. Each conversion is a flow run of its own."""
-    params, rows = Params(folder), []
+    try:
+        params = Params(folder)
+        with FileLock(params.folder / ".unshard" / "watched.lock"):
+            look = _Look(params)
+            look.take()
+    except Exception as error:
+        say(f"This look {outcome_of(error).replace('refused', 'failed')}: {error}", logging.ERROR)
+        raise
+    if look.rows:
+        show_table("watched-steps", "Steps handled in this look", look.rows)
+    if look.errors:
+        raise FailedSteps(look.errors)
+    return look.rows
 
-    def report(model: Model, status: str) -> None:
-        source, status = without_credentials(model.source), without_credentials(status)
-        get_run_logger().info("%s: %s", source, status)
-        rows.append({"model": model.name, "step": source, "outcome": status})
 
-    file = params.folder / ".unshard" / "watched.json"
-    with FileLock(file.with_suffix(".lock")):
-        memory, store = Memory(file), open_store(params)
-        due = list(_due_steps(params, memory, store))
-        time.sleep(params.watch.settle if due else 0)
+class _Look:
+    def __init__(self, params: Params) -> None:
+        self._params, self._memory, self._store = params, Memory.of(params), open_store(params)
+        self._texts: dict[str, Text | None] = {}  # of the models that can be handled now
+        self.rows: list[dict[str, str]] = []
+        self.errors: dict[str, Exception] = {}
+
+    def take(self) -> None:
+        params = self._params
+        self._store.require_usable()
+        found = [pair for model in params.watched.values() for pair in self._due_steps(model)]
+        time.sleep(params.watch.settle if found else 0)
         # Not every writer marks its saves: a step that changed meanwhile waits for the next look.
-        ready = [(step, new) for step, new in due if _is_unchanged(step, new, params)]
+        ready = [(step, entry) for step, entry in found if is_unchanged(step, entry, params)]
+        for step, _ in (pair for pair in found if pair not in ready):
+            say(f"{step.name}, {open_place(step.source).name}: unfinished, its files still change")
         outcomes = convert_each([step for step, _ in ready], params)
         for (step, outcome), (_, entry) in zip(outcomes, ready, strict=True):
-            memory[step], status = _judge(step, outcome, entry)
-            report(step, status)
-        for run in params.watched.values():
-            if finished := _finished(run):
-                present = (replace(run, source=step.place.address) for step in finished)
-                memory.expire_all_but(run.name, present)
-                if number := store.follow(run.name, named_run(finished)):
-                    report(run, f"rolled back, so the alias went to version {number}")
-    if rows:
-        show_table("watched-steps", "Steps handled in this look", rows)
-    return rows
+            self._remember(step, outcome, entry)
+        for name, text in self._texts.items():
+            self._promote(params.watched[name], text)
 
+    def _due_steps(self, model: Model) -> list[tuple[Model, Entry]]:
+        try:
+            require_name(model.name)
+            text, watched = self._params.text(model.name), Watched.read(model)
+        except (UnshardError, OSError) as error:
+            self._report(model, error)
+            say(f"{model.name}: {outcome_of(error)}: {error}", logging.ERROR)
+            return []
+        self._texts[model.name] = text
+        if emptiness := watched.emptiness():
+            say(f"{model.name}: {emptiness}", logging.WARNING)
+        for save in watched.unfinished:
+            say(f"{model.name}, {save.place.name}: unfinished, so it waits")
+        history = self._store.history(model.name)
+        steps = map(watched.request, watched.chosen(self._params.watch.steps))
+        found = ((s, due(s, text, self._params, self._memory, self._store, history)) for s in steps)
+        return [(step, entry) for step, entry in found if entry]
 
-def _due_steps(params: Params, memory: Memory, store: "Store") -> Iterator[tuple[Model, Entry]]:
-    for step in _chosen_steps(params):
-        past = memory[step]
-        if _is_unchanged(step, past, params):
-            if past.fingerprint and not store.has(step.name, past.fingerprint):
-                yield step, replace(past, fingerprint=None, attempts=0)
-            elif not past.fingerprint and past.attempts < MOST_ATTEMPTS:
-                yield step, past
-            continue
-        found = survey(step, params)
-        entry = Entry(
-            stamp(step, found.inputs, params), found.inputs, has_all_inputs=bool(found.planned)
+    def _remember(self, step: Model, outcome: Result | Exception, entry: Entry) -> None:
+        if isinstance(outcome, Result) and (version := outcome.version):
+            entry = entry if entry.has_all_inputs else replace(entry, stamp="")  # survey it again
+            created = self._store.model_created(step.name)
+            self._memory[step] = replace(
+                entry, fingerprint=version.fingerprint, model_created=created
+            )
+            self._report(step, f"registered as {version.uri}")
+        elif not open_place(step.source).exists():
+            self._memory[step] = replace(entry, attempts=0)
+            self._report(step, "deleted before it could be converted")
+        elif isinstance(outcome, Exception):
+            attempts = MOST_ATTEMPTS if isinstance(outcome, UnshardError) else entry.attempts + 1
+            self._memory[step] = replace(entry, attempts=attempts)
+            self._report(step, outcome)
+
+    def _promote(self, model: Model, text: Text | None) -> None:
+        try:
+            watched = Watched.read(model)  # anew, since training has gone on meanwhile
+        except (Refusal, OSError):
+            return  # the next look will say so
+        if watched.is_run:
+            self._memory.expire_all_but(model.name, map(watched.request, watched.finished))
+        device = self._params.options(model.options).device
+        for change in self._store.promote(model.name, watched.run, text, device).changes:
+            say(f"{model.name}: {change}")
+
+    def _report(self, step: Model, outcome: str | Exception) -> None:
+        source = without_credentials(step.source)
+        if isinstance(outcome, Exception):
+            self.errors[f"{step.name}, {open_place(step.source).name}"] = outcome
+            outcome = f"{outcome_of(outcome)}: {outcome}"
+        self.rows.append(
+            {"model": step.name, "step": source, "outcome": without_credentials(outcome)}
         )
-        scratch = params.folder / ".unshard"
-        if fingerprint := found.planned and registered_as(
-            step, found.planned, memory, store, scratch
-        ):
-            memory[step] = replace(entry, fingerprint=fingerprint)
-        else:
-            yield step, entry
-
-
-def _is_unchanged(step: Model, entry: Entry, params: Params) -> bool:
-    return entry.inputs is not None and entry.stamp == stamp(step, entry.inputs, params)
-
-
-def _judge(step: Model, outcome: Result | Exception, entry: Entry) -> tuple[Entry, str]:
-    if isinstance(outcome, Result):
-        version = outcome.version
-        assert version is not None
-        entry = entry if entry.has_all_inputs else replace(entry, stamp="")  # so, survey it again
-        return replace(entry, fingerprint=version.fingerprint), f"registered as {version.uri}"
-    if not open_place(step.source).exists():
-        return replace(entry, attempts=0), "deleted before it could be converted"
-    kinds = {Refusal: "refused", ParityFailure: "parity failed", Exception: "failed"}
-    kind = next(label for error, label in kinds.items() if isinstance(outcome, error))
-    attempts = MOST_ATTEMPTS if isinstance(outcome, UnshardError) else entry.attempts + 1
-    return replace(entry, attempts=attempts), f"{kind}: {outcome}"
-
-
-def _chosen_steps(params: Params) -> Iterator[Model]:
-    which = params.watch.steps
-    for run in params.watched.values():
-        finished = _finished(run)
-        if finished == []:
-            yield from _saves_without_steps(run)
-        for step in (finished or [])[-1 if which == "latest" else 0 :]:
-            if not which.isdecimal() or (step.number or 0) % int(which) == 0:
-                yield replace(run, source=step.place.address)
-
-
-def _finished(run: Model) -> list[steps.Step] | None:
-    try:
-        return steps.finished_steps(open_place(run.source))
-    except (Refusal, OSError) as error:  # such as a tracker file in mid-write
-        get_run_logger().warning("%s cannot be read now: %s", run.name, error)
-        return None
-
-
-def _saves_without_steps(run: Model) -> Iterator[Model]:
-    """The source is one checkpoint, a folder of archives, or a run that has saved nothing yet."""
-    place = open_place(run.source)
-    archives = [place / name for name in place.names() if name.endswith(".nemo")]
-    for save in archives if steps.is_run_folder(place) else [place]:
-        if save.exists() and not is_unfinished(save):
-            yield replace(run, source=save.address)

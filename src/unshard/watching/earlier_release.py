@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unshard.errors import Refusal
-from unshard.flows.memory import Memory
 from unshard.pipeline import recognition
 from unshard.pipeline.params import Model
 from unshard.pipeline.planning import Planned
+from unshard.watching.memory import Memory
 from unshard.weights import writer
 
 if TYPE_CHECKING:

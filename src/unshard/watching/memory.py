@@ -26,12 +26,18 @@ class Entry:
     fingerprint: str | None = None  # of its version
     attempts: int = 0
     has_all_inputs: bool = True  # or the survey stopped early
+    text: str | None = None  # the digest of the one that it was tried with
+    model_created: int | None = None  # see `History.created`
 
 
 class Memory:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._entries: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {}
+
+    @staticmethod
+    def of(params: Params) -> "Memory":
+        return Memory(params.folder / ".unshard" / "watched.json")
 
     def __getitem__(self, step: Model) -> Entry:
         return Entry(**self._entries.get(_key(step), {}))
@@ -94,6 +100,10 @@ def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
     ]
     options = without_credentials(params.options(step.options))
     return hashlib.sha256(repr([files, others, options]).encode()).hexdigest()
+
+
+def is_unchanged(step: Model, entry: Entry, params: Params) -> bool:
+    return entry.inputs is not None and entry.stamp == stamp(step, entry.inputs, params)
 
 
 def _places(step: Model, inputs: list[list[str]]) -> list[Place]:

@@ -1,0 +1,1 @@
+"""Which steps of the watched runs are due, and what has become of the others."""
