@@ -15,6 +15,11 @@ from unshard.pipeline.release import Result
 from unshard.tasks.common import step
 
 
+def convert_one(model: Model, params: Params, out: str | None) -> Result:
+    run = cluster.placed(convert_and_register, params)
+    return run(model.source, model.name, out, model.options, str(params.folder))
+
+
 def convert_each(
     models: list[Model], params: Params, out: str | None = None
 ) -> Iterator[tuple[Model, Result | Exception]]:
@@ -23,8 +28,7 @@ def convert_each(
         cluster.placed(convert_on_workers, params)(requests, str(params.folder))
     for model in models:
         try:
-            run = cluster.placed(convert_and_register, params)
-            yield model, run(model.source, model.name, out, model.options, str(params.folder))
+            yield model, convert_one(model, params, out)
         except Exception as error:
             yield model, error
 

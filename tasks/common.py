@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from itertools import islice
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
@@ -18,6 +19,7 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 from prefect.cache_policies import NO_CACHE
+from prefect.runtime import task_run
 from prefect.utilities.annotations import opaque
 
 from unshard.pipeline import progress
@@ -32,17 +34,24 @@ _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENAMETOO
 
 
 def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
-    # Prefect's cache keys see only a path's text, so they would serve stale results.
-    return task(
-        name=name,
-        task_run_name=name,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        on_running=[lambda task, task_run, state: STARTED.append(task_run.id)],
-        retries=len(RETRY_SECONDS),
-        retry_delay_seconds=RETRY_SECONDS,
-        retry_condition_fn=lambda task, task_run, state: is_passing_fault(state.data),
-    )
+    def as_task(function: Callable[P, R]) -> Task[P, R]:
+        @wraps(function)
+        def noted(*arguments: P.args, **keywords: P.kwargs) -> R:
+            STARTED.append(UUID(task_run.id))
+            return function(*arguments, **keywords)
+
+        # Prefect's cache keys see only a path's text, so they would serve stale results.
+        return task(
+            name=name,
+            task_run_name=name,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(RETRY_SECONDS),
+            retry_delay_seconds=RETRY_SECONDS,
+            retry_condition_fn=lambda task, run, state: is_passing_fault(state.data),
+        )(noted)
+
+    return as_task
 
 
 def chained(task: Task[..., R]) -> Callable[..., R]:
