@@ -14,7 +14,13 @@ from unshard.cli import arguments as take
 from unshard.cli.arguments import given_options
 from unshard.errors import UsageError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Typer's boxed help would show each switch as if it took a <bool>.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -26,7 +32,13 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def overview(
     version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool,
+        Option(
+            "--version",
+            callback=_print_version,
+            is_eager=True,
+            help="Show the version.",
+        ),
     ] = False,
 ) -> None:
     """Convert NeMo, Megatron and T5X checkpoints to Transformers, and prove the result."""
@@ -61,7 +73,7 @@ def run(
     adapter: take.Adapter = False,
     expect: take.Expect = None,
 ) -> None:
-    """Convert, prove and register in MLflow, as a Prefect flow."""
+    """Convert, prove, evaluate and register in MLflow, as a Prefect flow."""
     from unshard.cli import running
 
     raise typer.Exit(running.run(source, name, out, given_options(context)))
@@ -192,6 +204,7 @@ class Stage(StrEnum):
     IDENTIFY = "identify"
     BUILD = "build"
     PARITY = "parity"
+    EVALUATE = "evaluate"
     REGISTER = "register"
 
 
@@ -208,12 +221,12 @@ def step(
     ] = None,
 ) -> None:
     """Run one DVC stage of one model in params.yaml."""
-    from unshard.cli import running
+    from unshard.cli import stages
 
     name = (model or os.environ.get("DVC_STAGE", "")).rpartition("@")[2]
     if not name:
         raise UsageError("Outside a DVC stage, name the model with --model.")
-    running.run_stage(stage, name)
+    stages.run(stage, name)
 
 
 @app.command()
@@ -232,11 +245,31 @@ def init(
 
 
 @app.command()
-def serve() -> None:
+def serve(
+    once: Annotated[
+        bool, Option("--once", help="Take one look, then exit: for cron and Slurm.")
+    ] = False,
+) -> None:
     """Watch the runs in params.yaml on a schedule, and listen for events."""
     from unshard.cli import running
 
+    if once:
+        raise typer.Exit(running.look_once())
     running.serve()
+
+
+@app.command()
+def status(as_json: take.Json = False) -> None:
+    """Show every step of every model: its outcome, version, aliases and loss."""
+    from unshard.cli import display
+    from unshard.pipeline.params import Params
+    from unshard.watching.status import of_all_models
+
+    statuses = of_all_models(Params())
+    if as_json:
+        typer.echo(json.dumps(list(map(vars, statuses)), indent=2))
+    else:
+        display.show_statuses(statuses)
 
 
 @app.command()

@@ -3,25 +3,38 @@
 import json
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 import typer
 from rich.filesize import decimal
 
-from unshard.cli.failures import printable
 from unshard.evaluation.result import Evaluation
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import progress
-from unshard.privacy import without_credentials
+from unshard.privacy import printable, without_credentials
 
 if TYPE_CHECKING:
     from unshard.pipeline.api import Inspection
     from unshard.pipeline.record import Description
     from unshard.pipeline.release import Result
+    from unshard.registry.outcomes import StepStatus
 
 Rows = list[tuple[str, str]]
+_DOING = {
+    "prefect": "Starting Prefect",
+    "load": "Reading the checkpoint",
+    "config": "Choosing the class and its config",
+    "waiting": "Waiting for another run at the same OUT",
+    "remap": "Writing the weights",
+    "tokenizer": "Writing the tokenizer and the record",
+    "parity": "Proving parity",
+    "evaluate": "Evaluating",
+    "register": "Registering in MLflow",
+}
 
 
 @contextmanager
@@ -34,12 +47,13 @@ class _ProgressLines:
     """For logs: a line when a step starts, and one for each quarter of it."""
 
     def __init__(self) -> None:
-        self._last = ("", 0)
+        self._last, self._start = ("", 0), time.monotonic()
 
     def __call__(self, step: str, done: float) -> None:
         quarter = (step, int(done * 4))
         if quarter != self._last and done < 1:
-            print(f"{step}: {done:.0%}" if quarter[1] else step, file=sys.stderr, flush=True)
+            line = f"[{time.monotonic() - self._start:5.1f} s] {_DOING[step]}"
+            print(f"{line}: {done:.0%}" if quarter[1] else line, file=sys.stderr, flush=True)
         self._last = quarter
 
 
@@ -60,7 +74,7 @@ def _progress_bars() -> Iterator[None]:
 
         def update(step: str, done: float) -> None:
             if step not in running:
-                running[step] = display.add_task(step, total=None)
+                running[step] = display.add_task(_DOING[step], total=None)
             if done:
                 display.update(
                     running.pop(step) if done == 1 else running[step], completed=done, total=1
@@ -72,13 +86,14 @@ def _progress_bars() -> Iterator[None]:
 
 def show_result(result: "Result", source: str) -> None:
     rows, version = _about(result.record) + _parity(result.verdict), result.version
+    rows += [_loss(result.evaluation)] if result.evaluation else []
     rows.append(("Folder", result.out + (" (already there)" if result.reused else "")))
     rows.append(("Report", f"{result.out}/conversion/report.html"))
     if version:
-        marks = [f"alias {version.alias}"] if version.alias else []
+        marks = [f"alias {alias}" for alias in version.aliases]
         marks += [] if version.is_new else ["already there"]
         rows.append(("Registered", version.uri + (f" ({', '.join(marks)})" if marks else "")))
-    rows += [("Note", note) for note in result.record.notes]
+    rows += [("Note", note) for note in (*result.record.notes, *result.notes)]
     if result.verdict.proof == "none":
         advice = shlex.join(["unshard", "verify", without_credentials(source), result.out])
         advice += " --base BASE" * bool(result.record.base)
@@ -101,6 +116,25 @@ def show_evaluation(found: Evaluation) -> None:
 
 def _loss(found: Evaluation) -> tuple[str, str]:
     return "Loss", f"{found.loss:.4f} nats for each of {found.tokens:,} tokens"
+
+
+def show_statuses(statuses: "list[StepStatus]") -> None:
+    if not statuses:
+        print("No model has been registered, and params.yaml lists none.")
+        return
+    table = [("Model", "Step", "Version", "Loss", "Aliases", "Outcome")]
+    for one in statuses:
+        aliases = (alias + " (pinned)" * (alias in one.pinned) for alias in one.aliases)
+        step = PurePosixPath(one.source or "-").name if one.step is None else str(one.step)
+        loss = "-" if one.loss is None else f"{one.loss:.4f}"
+        outcome = one.outcome + (f": {' '.join(one.cause.split())}" if one.cause else "")
+        table.append(
+            (one.model, step, str(one.version or "-"), loss, ", ".join(aliases) or "-", outcome)
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        line = printable("  ".join(map(str.ljust, row, widths)).rstrip())
+        typer.echo(typer.style(line, bold=True) if row is table[0] else line)
 
 
 def show_inspection(found: "Inspection") -> None:

@@ -4,7 +4,7 @@ import sys
 import traceback
 
 from unshard.errors import ParityFailure, Refusal, UsageError
-from unshard.privacy import without_credentials
+from unshard.privacy import printable
 
 INTERRUPTED = 130
 _KINDS: list[tuple[type[Exception], str, int]] = [
@@ -15,6 +15,10 @@ _KINDS: list[tuple[type[Exception], str, int]] = [
 ]
 
 
+def exit_code(error: Exception) -> int:
+    return next((code for kind, _, code in _KINDS if isinstance(error, kind)), 1)
+
+
 def explain(error: Exception, subject: str = "") -> int:
     """Prints the failure, and returns its exit code. Only a bug gets a traceback."""
     for kind, label, code in _KINDS:
@@ -23,11 +27,6 @@ def explain(error: Exception, subject: str = "") -> int:
             return code
     _say("".join(traceback.format_exception(error)))
     return 1
-
-
-def printable(text: str) -> str:
-    """A checkpoint's own text must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in without_credentials(text))
 
 
 def _say(text: str) -> None:

@@ -13,11 +13,10 @@ from typing import Any
 
 import yaml
 
-from unshard.cli.failures import printable
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
 from unshard.pipeline.params import FILE, Params
-from unshard.privacy import without_credentials
+from unshard.privacy import printable, without_credentials
 from unshard.registry.address import as_name, require_name
 from unshard.sources.steps import is_run_folder, model_name
 

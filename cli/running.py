@@ -3,21 +3,23 @@
 import os
 import signal
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from unshard.cli import display
-from unshard.cli.failures import explain, printable
+from unshard.cli.failures import exit_code, explain
 from unshard.containers.place import open_place
-from unshard.errors import Refusal, UsageError
+from unshard.errors import FailedSteps, Refusal, UnshardError, UsageError
 from unshard.flows import children
 from unshard.flows.server import prefect_api
 from unshard.pipeline import progress
 from unshard.pipeline.params import FILE, Model, Params
-from unshard.registry import open_store
+from unshard.privacy import printable
 from unshard.registry.address import require_name, tracking_uri
 from unshard.registry.relocation import follow_move
+from unshard.watching import status
 
 MLFLOW_PORT = 5000
 
@@ -40,11 +42,7 @@ def run(source: str | None, name: str | None, out: str | None, flags: dict[str, 
     if source and not open_place(source).exists():
         raise Refusal(f"{source} does not exist.")
 
-    # The outcome is told once, below. Prefect's own page keeps its log.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    with ExitStack() as stack, display.showing_progress():
-        with progress.step("starting Prefect"):
-            stack.enter_context(prefect_api())
+    with display.showing_progress(), _quiet_prefect():
         from unshard.flows.batch import convert_each
 
         outcomes = list(convert_each(models, params, out))
@@ -65,45 +63,49 @@ def _listed(params: Params, name: str | None) -> list[Model]:
     return models
 
 
-def run_stage(stage: str, name: str) -> None:
-    from unshard.pipeline.stages import Stages
-
-    params = Params()
-    require_name(name)
-    stages = Stages(params, name)
-    if stage == "identify":
-        with display.showing_progress():
-            stages.identify()
-    elif stage == "build":
-        with display.showing_progress():
-            stages.build()
-    elif stage == "parity":
-        with display.showing_progress():
-            verdict = stages.check_parity()
-        display.show_verdict(verdict)
-    else:
-        with display.showing_progress():
-            result = stages.publish(lambda proven: open_store(params).register(name, proven))
-        display.show_result(result, stages.model.source)
-        if not stages.has_built(result.record):
-            print(
-                "The build stage was out of date, so this stage converted again. To have DVC "
-                "notice that itself, delete dvc.yaml and run `unshard init`.",
-                file=sys.stderr,
-            )
-
-
 def serve() -> None:
     params = Params()
     watched = params.watched
-    from unshard.flows import serving
+    from unshard.flows import events, log, serving
 
     deployments = serving.deployments(params)
-    with suppress(KeyboardInterrupt), prefect_api(lasting=True) as api:
+    os.environ[log.SERVING] = "1"
+    with suppress(KeyboardInterrupt), _quiet_prefect(lasting=True) as api:
         _say(f"Watching: {', '.join(watched) or f'nothing; list runs in {FILE}'}")
         _say(f"Prefect:  {api.removesuffix('/api')}")
-        _say(f"Events:   send {serving.EVENT} with PREFECT_API_URL={api}")
+        _say(f"Events:   send {events.SAVED} with PREFECT_API_URL={api}")
         serving.serve(deployments)
+
+
+def look_once() -> int:
+    params = Params()
+    if not params.watched:
+        raise UsageError(
+            f"There is nothing to watch. List runs in {FILE}; `unshard init` writes one."
+        )
+    code = 0
+    with _quiet_prefect():
+        from unshard.flows import log, watch
+
+        os.environ[log.SERVING] = "1"
+        try:
+            watch.watch_runs(str(params.folder))
+        except FailedSteps as failed:
+            code = max(map(exit_code, failed.errors.values()))
+        except (UnshardError, OSError) as error:
+            return exit_code(error)  # the log has it
+    display.show_statuses(status.of_all_models(params, only_watched=True))
+    return code
+
+
+@contextmanager
+def _quiet_prefect(lasting: bool = False) -> Iterator[str]:
+    """Each outcome is told once, in our own words. Prefect's page keeps its whole log."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with ExitStack() as stack:
+        with progress.step("prefect"):
+            api = stack.enter_context(prefect_api(lasting))
+        yield api
 
 
 def show_pages() -> None:
@@ -124,7 +126,7 @@ def show_pages() -> None:
         api = stack.enter_context(prefect_api(lasting=True))
         if mlflow:
             mlflow.wait_until_up("/health")
-        _say(f"MLflow:  {mlflow.url if mlflow else uri}")
+        _say(f"MLflow:  {(mlflow.url if mlflow else uri).rstrip('/')}/#/models")
         _say(f"Prefect: {api.removesuffix('/api')}")
         print("Press Ctrl-C to stop.", file=sys.stderr)
         signal.pause()

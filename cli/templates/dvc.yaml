@@ -1,4 +1,4 @@
-# Four stages for each model in params.yaml. $DVC_STAGE ends with the model's name, which in this
+# Five stages for each model in params.yaml. $DVC_STAGE ends with the model's name, which in this
 # way never becomes part of a command.
 vars:
   - unshard: env PATH="$PATH:.venv/bin" unshard # also where .venv is not activated
@@ -17,6 +17,8 @@ stages:
         - .unshard/identity/${key}/model.json:
             cache: false
         - .unshard/identity/${key}/proof.json:
+            cache: false
+        - .unshard/identity/${key}/text.json:
             cache: false
 
   build:
@@ -46,6 +48,20 @@ stages:
             x: index
             y: error
 
+  evaluate:
+    foreach: ${models}
+    do:
+      cmd: ${unshard} step evaluate --model "$DVC_STAGE"
+      deps:
+        - .unshard/identity/${key}/text.json
+        - .unshard/work/${key}
+        - reports/${key}/parity.json
+      outs:
+        - reports/${key}/evaluation.json
+      metrics:
+        - reports/${key}/loss.json:
+            cache: false
+
   register:
     foreach: ${models}
     do:
@@ -54,6 +70,7 @@ stages:
       deps:
         - .unshard/work/${key}
         - reports/${key}/parity.json
+        - reports/${key}/evaluation.json
       outs:
         - models/${key}:
             persist: true # or DVC would delete it, with any files of yours

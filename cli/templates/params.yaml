@@ -11,9 +11,15 @@ parity:
   tolerance: 1.0e-4 # relative, for one block
   device: auto
 
+# The loss on this text says which step to ship.
+evaluate:
+  text: # a record a line: plain text, or JSON with text, messages, or input and target
+  max_tokens: # by default, all
+
 registry:
   experiment: unshard
-  alias: champion # follows the proven version with the highest training step
+  alias: champion # the proven version with the lowest loss or, without a text, the latest step
+  keep: # how many versions of a model; by default, all
 
 # For `unshard serve`.
 watch:

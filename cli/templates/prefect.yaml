@@ -23,3 +23,4 @@ deployments:
         parameters:
           source: "{{ event.resource.id }}"
           name: "{{ event.payload.get('name', '') }}"
+          training_run: "{{ event.payload.get('training_run', '') }}"
