@@ -15,7 +15,7 @@ FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache
 install: .venv/.project
 
 demo: install
-	$(BIN)/unshard run --name numbers
+	$(BIN)/unshard serve --once
 	$(BIN)/python examples/generate.py
 
 test: install .venv-4.57/.installed
