@@ -37,8 +37,7 @@ def test_a_watched_run_stores_its_base_once_and_predicts(tmp_path, prefect_home,
     assert {version.tags["base"] for version in versions} == {"models:/chat-adapter-base/1"}
     for kept in ("mlruns", "models"):
         assert len(list((tmp_path / kept).rglob("model.safetensors"))) == 1
-    (given,) = services.registry(tmp_path).get_run(versions[0].run_id).inputs.dataset_inputs
-    assert (given.dataset.name, json.loads(given.dataset.source)["uri"]) == ("base", model["base"])
+    assert services.inputs(tmp_path, versions[0].run_id)["base"] == model["base"]
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     served = mlflow.pyfunc.load_model("models:/chat@champion")

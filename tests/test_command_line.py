@@ -118,6 +118,16 @@ def test_the_manuals_python_example(tmp_path, capsys):
     assert capsys.readouterr().out.split()[::3] == ["24", "passed"]
 
 
+@pytest.mark.parametrize("command", ["convert", "run", "serve", "status", "evaluate"])
+def test_help_asks_for_no_value_after_a_switch(command, cli):
+    assert "bool" not in cli(command, "--help")
+
+
+def test_without_a_terminal_progress_is_told_in_lines(tmp_path, cli):
+    said = cli("convert", EXAMPLE.source, tmp_path / "out", "--no-parity")
+    assert re.search(r"^\[ *\d+\.\d s\] Writing the weights$", said, re.MULTILINE)
+
+
 def test_the_manual_shows_a_real_family():
     family = (Path(unshard.__file__).parent / "families" / "mixtral.py").read_text()
     assert family in (ROOT / "docs" / "add-a-family.md").read_text() and family.count("\n") <= 60

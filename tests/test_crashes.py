@@ -93,7 +93,7 @@ def test_an_old_out_comes_back_after_a_crash_between_the_two_renames(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_conversion(number, source, tmp_path):
     with background("unshard", "convert", source, "out", cwd=tmp_path) as process:
-        eventually(lambda: "remap" in process.log.read_text(), process, pause=0.01)
+        eventually(lambda: "the weights" in process.log.read_text(), process, pause=0.01)
         children = psutil.Process(process.pid).children()
         process.send_signal(number)
         assert process.wait(30) == 130
@@ -106,7 +106,7 @@ def test_a_signal_stops_a_conversion(number, source, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_server_and_no_version(number, source, tmp_path, prefect_home):
     with background("unshard", "run", source, cwd=tmp_path, env=prefect_home) as process:
-        eventually(lambda: "remap" in process.log.read_text(), process, pause=0.01)
+        eventually(lambda: "the weights" in process.log.read_text(), process, pause=0.01)
         children = psutil.Process(process.pid).children(recursive=True)
         assert any("server" in child.cmdline() for child in children if not is_gone(child))
         process.send_signal(number)

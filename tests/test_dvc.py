@@ -20,12 +20,12 @@ T5 = "t5 v1.1 $(touch pwned)"
 
 
 def stages_run(folder, *targets):
-    """Of those that do the work. The other two always run."""
+    """Of those that do the work. Two always run, and one needs a text."""
     lines = run("dvc", "repro", *targets, cwd=folder).stdout.splitlines()
     return {
         line.split("'")[1]
         for line in lines
-        if line.startswith("Running stage") and not re.search("(identify|register)@", line)
+        if line.startswith("Running stage") and not re.search("(identify|evaluate|register)@", line)
     }
 
 
@@ -115,7 +115,7 @@ def test_the_last_stage_never_publishes_a_stale_build(tmp_path, cli, monkeypatch
     monkeypatch.chdir(tmp_path)
     cli("step", "build", "--model=m")
     cli("step", "parity", "--model=m")
-    assert "parity:" not in cli("step", "register", "--model=m")
+    assert "Proving" not in cli("step", "register", "--model=m")
     edit_text(run_folder / "config.gin", "('relu',)", "('gelu',)")
     assert "converted again" in cli("step", "register", "--model=m")
     assert unshard.verify(entry["source"], "models/m").passed
@@ -142,3 +142,31 @@ def test_the_projects_own_files_are_those_that_init_writes(name):
     assert (Path(__file__).parents[1] / name).read_text() == (
         files("unshard.cli") / "templates" / name
     ).read_text()
+
+
+def test_a_new_text_is_evaluated_and_an_experiment_registers_nothing(tmp_path):
+    shutil.copy(EXAMPLE.source, tmp_path / "numbers.nemo")
+    (tmp_path / "valid.txt").write_text("13 = thirteen\n")
+    run("git", "init", cwd=tmp_path)
+    run("git", "config", "user.name", "test", cwd=tmp_path)
+    run("git", "config", "user.email", "test@example.invalid", cwd=tmp_path)
+    run("unshard", "init", "numbers.nemo", cwd=tmp_path)
+    edit_text(tmp_path / "params.yaml", "  text: #", "  text: valid.txt #")
+    assert run("dvc", "repro", cwd=tmp_path).stderr.count("Evaluating\n") == 1
+    run("git", "add", ".", cwd=tmp_path)
+    run("git", "commit", "-m", "Start", cwd=tmp_path)
+
+    (tmp_path / "valid.txt").write_text("13 = fourteen\n")
+    assert stages_run(tmp_path) == set()
+    loss = json.loads((tmp_path / "reports/numbers/loss.json").read_text())["loss"]
+    assert loss == unshard.evaluate(tmp_path / "models/numbers", tmp_path / "valid.txt").loss
+    (version,) = services.versions(tmp_path, "numbers")
+    assert version.description.startswith(f"Loss {loss:.4f}, parity passed.")
+    table = run("dvc", "metrics", "diff", "--all", cwd=tmp_path).stdout.splitlines()
+    shown = {row.split()[1]: float(row.split()[3]) for row in table[1:] if row.strip()}
+    assert shown.keys() >= {"loss", "largest_error_ppm"} and all(shown.values())
+
+    edit_text(tmp_path / "params.yaml", "numbers.nemo\n", "numbers.nemo\n    dtype: float32\n")
+    said = run("dvc", "exp", "run", cwd=tmp_path).stdout
+    assert "registers nothing" in said and "models:/" not in said
+    assert services.aliases(tmp_path, "numbers") == {"champion": 1, "newest": 1}

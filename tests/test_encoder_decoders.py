@@ -93,7 +93,7 @@ def test_the_record_and_the_card_say_what_a_model_is(name, kind, loader, convert
 
 
 def test_a_registered_model_stops_at_the_end_of_its_position_table(converted):
-    model = TextModel(converted(NARROW).out, "encoder-decoder")
+    model = TextModel(converted(NARROW).out, "encoder-decoder", "narrow")
     assert model.predict(["the river"], {"max_new_tokens": 500})[0]
     with pytest.raises(ValueError, match="whole context"):
         model.predict(["the river " * 100])

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +32,14 @@ def test_every_fault_that_applies(name, converted, tmp_path, subtests):
             with subtests.test(title):
                 assert_caught(case(name).source, export, place, **case(name).options)
     assert planted >= 14
+
+
+def test_the_chart_of_a_nan_is_not_green(converted, tmp_path):
+    name = ONE_PER_FAMILY[0]
+    place = FAULTS["one_nan"](export := Export(converted(name).out, tmp_path / "faulty"))
+    page = Path(assert_caught(case(name).source, export, place, **case(name).options).report)
+    assert re.search(rf'<circle class="failed".*cy="0".*<title>{place}: .*NaN', page.read_text())
+    assert "Parity failed: faulty" in page.read_text()
 
 
 def test_each_fault_applies_somewhere(converted, tmp_path):

@@ -1,6 +1,7 @@
 """The registry, on a real MLflow store."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -8,6 +9,8 @@ from unittest.mock import Mock
 import mlflow
 import pytest
 import transformers
+from mlflow.entities.model_registry import ModelVersionSearch
+from mlflow.store.entities import PagedList
 
 import unshard
 from tests.support import services
@@ -139,7 +142,7 @@ def test_a_damaged_version_is_not_already_there(kind, register):
     name, damage = DAMAGE[kind]
     damage(stored_file(register(kind, EXAMPLE.source).version, name))
     version = register(kind, EXAMPLE.source).version
-    assert (version.number, version.alias) == (2, "champion")
+    assert (version.number, version.aliases) == (2, ["champion", "newest"])
     assert mlflow.MlflowClient().get_model_version(kind, 1).tags["verdict"] == "damaged"
     assert not register(kind, EXAMPLE.source).version.is_new
 
@@ -184,7 +187,7 @@ def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
         eventually(lambda: answers(f"http://127.0.0.1:{tracking}/health"), server)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{tracking}")
         version = register("remote", EXAMPLE.source).version
-        assert (version.number, version.alias) == (1, "champion")
+        assert (version.number, version.aliases) == (1, ["champion", "newest"])
         assert not register("remote", EXAMPLE.source).version.is_new
         DAMAGE["weights"][1](next(tmp_path.glob("mlartifacts/**/model.safetensors")))
         assert register("remote", EXAMPLE.source).version.number == 2
@@ -210,3 +213,35 @@ def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
     with pytest.raises(ConnectionError, match="MLflow at http://127") as failure:
         register("remote", EXAMPLE.source)
     assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize("name", ["run#2", "what?"])
+def test_a_name_that_would_not_load_is_refused_at_once(name, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "cannot name a model" in cli("run", EXAMPLE.source, "--name", name, code=2)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a;b", "a%20b", " a b ", "a\\b", "größe+1&[x]", "m-1", "a%b"])
+def test_any_other_name_loads(name, register):
+    version = register(name, EXAMPLE.source, no_parity=True).version
+    assert mlflow.pyfunc.load_model(version.uri).predict(["13 ="]) == ["thirteen"]
+    assert version.number == 1 and not register(name, EXAMPLE.source, no_parity=True).version.is_new
+
+
+def test_a_registry_that_searches_only_by_name_in_pages_and_lists_no_tags(register, monkeypatch):
+    """As Unity Catalog does."""
+    search = mlflow.MlflowClient.search_model_versions
+
+    def by_name_alone(client, query, page_token=None):
+        if not re.fullmatch(r"name = '[\w.]+'", query):
+            raise mlflow.MlflowException("Only a filter on the name is supported.")
+        page = search(client, query, max_results=1, page_token=page_token)
+        bare = [ModelVersionSearch(v.name, v.version, v.creation_timestamp) for v in page]
+        return PagedList(bare, page.token)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "search_model_versions", by_name_alone)
+    dtypes = ["float32", "float16", "float32", "float16"]
+    options = {"no_parity": True, "overwrite": True}
+    versions = [register("main.llm.m", EXAMPLE.source, dtype=d, **options).version for d in dtypes]
+    assert [version.number for version in versions] == [1, 2, 1, 2]

@@ -3,23 +3,20 @@
 import json
 import re
 import shutil
-import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
 from tests.support import services, web
 from tests.support.cases import FIXTURES, case
 from tests.support.commands import run
+from tests.support.services import recorded
 from tests.support.sources import EXAMPLE, tree_of
 from unshard.privacy import TELEMETRY_OFF
 
 pytestmark = pytest.mark.services
-ROOT = Path(__file__).parents[1]
 TASKS = [
     "load",
     "config synthesis",
@@ -31,11 +28,11 @@ TASKS = [
 WITH_K_AND_V_EXCHANGED = """
 from unshard.cli.main import main
 from unshard.weights import layouts
-right = layouts._unfuse
+right = layouts.unfuse
 def exchanged(fused, fusion):
     is_qkv = len(fusion.sizes) == 3
     return right(fused, fusion._replace(position=[0, 2, 1][fusion.position]) if is_qkv else fusion)
-layouts._unfuse = exchanged
+layouts.unfuse = exchanged
 main()
 """
 WITH_A_FLAKY_DISK = """
@@ -62,11 +59,6 @@ with prefect_api():
         convert_and_register(sys.argv[1], "m", options={"no_parity": True}, folder=folder)
 assert state() == before, set(state()[0].items()) ^ set(before[0].items())
 """
-
-
-def recorded(home, query):
-    with closing(sqlite3.connect(f"{home['PREFECT_HOME']}/prefect.db")) as database:
-        return database.execute(query).fetchall()
 
 
 def tasks_of_the_last_run(home):
@@ -110,10 +102,7 @@ def test_two_simultaneous_first_runs_give_one_version(tmp_path):
         ("key-mapping", "table"),
         ("parity-verdict", "markdown"),
     }
-    assert (
-        run(sys.executable, ROOT / "examples" / "generate.py", cwd=tmp_path).stdout
-        == "2027 = two thousand twenty seven\n"
-    )
+    assert services.prediction(tmp_path, "models:/numbers@champion") == "thirteen"
 
 
 def test_a_planted_fault_leaves_no_folder_and_no_version(tmp_path, prefect_home):
@@ -125,7 +114,7 @@ def test_a_planted_fault_leaves_no_folder_and_no_version(tmp_path, prefect_home)
     assert tasks_of_the_last_run(prefect_home)[-1] == ("parity", "FAILED", 1)
     client = services.registry(tmp_path)
     (failed,) = client.search_runs([client.get_experiment_by_name("unshard").experiment_id])
-    assert failed.info.status == "FAILED"
+    assert failed.info.status == "FAILED" and "layer 0 attention" in failed.data.tags["cause"]
     assert [a.path for a in client.list_artifacts(failed.info.run_id, "conversion")] == [
         "conversion/report.html"
     ]
@@ -168,9 +157,11 @@ def test_no_password_reaches_prefect_the_registry_or_the_terminal(tmp_path):
             json.dumps({"models": models, "watch": {"settle": 0}})
         )
         done = run("unshard", "run", "--no-parity", cwd=tmp_path, env=home, code=3)
-        assert dict(services.look(tmp_path, home))["model.nemo"].startswith("refused")
+        log = "".join(services.look(tmp_path, home, code=3))
+        assert "model.nemo: refused" in log
+        log += run("unshard", "status", "--json", cwd=tmp_path).stdout
     assert "models:/good/1" in done.stdout and "401" in done.stderr
-    stored = tree_of(tmp_path) | {"params.yaml": (done.stdout + done.stderr).encode()}
+    stored = tree_of(tmp_path) | {"params.yaml": (done.stdout + done.stderr + log).encode()}
     assert [name for name, data in stored.items() if b"hunter2" in data] == []
 
 

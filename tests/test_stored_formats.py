@@ -13,11 +13,11 @@ from tests.support import random_models, services, sources, stored
 from tests.support.cases import TOLERANCE
 from tests.support.commands import run
 from tests.support.sources import EXAMPLE, edit_text, files_of, tree_of
-from unshard.flows.earlier_release import registered_as
-from unshard.flows.memory import Memory
 from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
 from unshard.registry import open_store
+from unshard.watching.earlier_release import registered_as
+from unshard.watching.memory import Memory
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -98,10 +98,10 @@ def test_a_registry_loads_and_a_rerun_adds_nothing(moved, tmp_path):
 @pytest.mark.services
 def test_the_watcher_does_not_register_its_steps_again(tmp_path, prefect_home):
     stored.project("watched", tmp_path)
-    assert services.look(tmp_path, prefect_home) == []
+    assert services.look(tmp_path, prefect_home) == ["qwen: newest went to version 1 (step 10)."]
     (tmp_path / "run/iter_0000010/tokenizer/chat_template.jinja").write_text("new")
     assert services.look(tmp_path, prefect_home) == [
-        ("iter_0000010", "registered as models:/qwen/2")
+        "qwen, iter_0000010: registered as models:/qwen/2, champion, newest."
     ]
 
 

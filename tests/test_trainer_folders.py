@@ -2,7 +2,6 @@
 
 import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ import unshard
 from tests.support import megatron_writer, sources, trainers
 from tests.support.trainers import QWEN3, TRACKER, write
 from unshard.containers.place import open_place
-from unshard.flows import watch
 from unshard.pipeline.params import Params
 from unshard.sources.standing import standing
 from unshard.sources.steps import finished_steps, is_run_folder, model_name
 from unshard.sources.unfinished import is_unfinished
+from unshard.watching.contents import Watched
 
 LAUNCH = "v0-20260101-120000"
 LAY_OUT = {
@@ -231,4 +230,6 @@ def test_what_the_watcher_takes(source, chosen, tmp_path):
     trainers.nemo_rl_step(tmp_path / "run", 20)
     trainers.nemo_rl_step(tmp_path / "run", 30).rename(tmp_path / "run/tmp_step_30")
     write(tmp_path / "params.yaml", {"watch": {"runs": {"grpo": {"source": f"run/{source}"}}}})
-    assert [Path(step.source).name for step in watch._chosen_steps(Params(tmp_path))] == chosen
+    watched = Watched.read(Params(tmp_path).watched["grpo"])
+    assert [step.place.name for step in watched.chosen("all")] == chosen
+    assert bool(watched.unfinished) == (chosen != ["weights"])

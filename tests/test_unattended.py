@@ -11,6 +11,7 @@ import pytest
 from tests.support import services
 from tests.support.commands import background, eventually, run
 from tests.support.sources import EXAMPLE
+from unshard.flows import log
 from unshard.flows.children import answers
 
 pytestmark = pytest.mark.services
@@ -164,14 +165,18 @@ def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_home):
     for number, weights in [(100, 0), (200, 1)]:
         services.save_step(run_folder, f"checkpoint_{number}", weights)
     (tmp_path / "params.yaml").write_text("models:\n  t5: {source: run}\nwatch: {settle: 0}\n")
-    env = prefect_home | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    env = prefect_home | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", log.SERVING: "1"}
     done = run(sys.executable, "-c", WATCH_EDITS_AND_A_ROLLBACK, cwd=tmp_path, env=env)
     assert json.loads(done.stdout) == [
         ["registered as models:/t5/1", "registered as models:/t5/2"],
         [],
         ["registered as models:/t5/3", "registered as models:/t5/4"],
-        ["rolled back, so the alias went to version 3"],
+        [],
         [],
         ["registered as models:/t5/4"],
     ]
-    assert services.registry(tmp_path).get_registered_model("t5").aliases == {"champion": 4}
+    assert services.registry(tmp_path).get_registered_model("t5").aliases == {
+        "champion": 4,
+        "newest": 4,
+    }
+    assert done.stderr.count("t5: champion went to version 3 (step 100).") == 1

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import sqlite3
 import sys
 import urllib.request
+from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import mlflow
 
@@ -18,13 +19,6 @@ from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
 from unshard.registry import open_store
 
-LOOK = """
-import json
-from unshard.flows.server import prefect_api
-with prefect_api():
-    from unshard.flows.watch import watch_runs
-    print(json.dumps(watch_runs()))
-"""
 PREDICT = """
 import sys, mlflow
 folder, uri, text = sys.argv[1:]
@@ -39,15 +33,34 @@ def registry(folder):
 
 def register(folder, name, source, out, **options):
     """What `unshard run` does, without Prefect."""
-    add_version = partial(open_store(Params(folder)).register, name)
-    steps = Steps(publish=partial(release.publish, register=add_version))
+    params = Params(folder)
+    steps = Steps(
+        publish=partial(release.publish, register=partial(open_store(params).register, name))
+    )
     out = out if isinstance(out, OwnFolder) else str(out)
-    return steps.run(str(source), out, Options(**options), folder)
+    return steps.run(str(source), out, Options(**options), folder, name, params.text(name))
 
 
 def versions(folder, name):
     found = registry(folder).search_model_versions() if (folder / "mlflow.db").exists() else []
     return sorted((v for v in found if v.name == name), key=lambda version: int(version.version))
+
+
+def aliases(folder, name):
+    found = registry(folder).get_registered_model(name).aliases
+    return {alias: int(number) for alias, number in found.items()}
+
+
+def inputs(folder, run_id):
+    """Each one's address, by its name."""
+    datasets = (given.dataset for given in registry(folder).get_run(run_id).inputs.dataset_inputs)
+    return {dataset.name: str(*json.loads(dataset.source).values()) for dataset in datasets}
+
+
+def recorded(home, query):
+    """From Prefect's database."""
+    with closing(sqlite3.connect(f"{home['PREFECT_HOME']}/prefect.db")) as database:
+        return database.execute(query).fetchall()
 
 
 def post(url, body):
@@ -70,11 +83,10 @@ def save_step(run, name, weights):
     return shutil.copytree(original, run.parent / "saving").rename(run / name)
 
 
-def look(folder, env):
-    """One look of the watcher, in a process of its own. Gives each step's name and outcome."""
-    env = env | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
-    rows = json.loads(run(sys.executable, "-c", LOOK, cwd=folder, env=env).stdout)
-    return [(Path(row["step"]).name, row["outcome"]) for row in rows]
+def look(folder, env, code=0):
+    """One look of the watcher. Gives each line of its log, without the time."""
+    log = run("unshard", "serve", "--once", cwd=folder, env=env, code=code).stderr
+    return [line.split(" ", 2)[2] for line in log.splitlines()]
 
 
 def prediction(folder, uri, text="13 ="):
