@@ -27,6 +27,15 @@ import sys, peft, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
+WHOLE_MODEL_LOSS = """
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+with torch.no_grad():
+    for line in open(sys.argv[2]).read().splitlines():
+        ids = tokenizer(line, return_tensors="pt").input_ids
+        model(ids, labels=ids, use_cache=False).loss
+"""
 
 
 def generated(case: Case, folder: Path) -> Path:
@@ -94,6 +103,19 @@ def bench_merge(case: Case, base: Path, folder: Path, repeats: int) -> dict:
         "merge, with the gate": [*convert, base],
         "--adapter, with the gate": [*convert, base, "--adapter"],
     }
+    return bench_commands(case, base, folder, repeats, commands)
+
+
+def bench_evaluation(case: Case, source: Path, folder: Path, repeats: int) -> dict:
+    model, text = source.with_name("converted"), source.with_name("text.txt")
+    commands = {
+        report.WHOLE_MODEL: [PYTHON, "-c", WHOLE_MODEL_LOSS, model, text],
+        "evaluate": ["unshard", "evaluate", model, "--text", text],
+    }
+    return bench_commands(case, source, folder, repeats, commands)
+
+
+def bench_commands(case: Case, base: Path, folder: Path, repeats: int, commands: dict) -> dict:
     costs: dict[str, list[Cost]] = {}
     for _, (name, command) in product(range(repeats), commands.items()):
         shutil.rmtree(folder / "out", ignore_errors=True)
@@ -130,7 +152,8 @@ def main() -> None:
                     continue
                 os.environ["PREFECT_HOME"] = f"{folder}/prefect"
                 source = generated(case, Path(arguments.sources or folder, case.key).resolve())
-                run = bench_merge if case.adapter_rank else bench
+                run = bench_evaluation if case.record_tokens else bench
+                run = bench_merge if case.adapter_rank else run
                 results.append(run(case, source, Path(folder), arguments.repeats))
             costs = results[-1]["costs"].items()
             print(

@@ -7,6 +7,7 @@ from benchmarks import widths
 MISTRAL_7B = {"hidden": 4096, "ffn": 14336, "heads": 32, "groups": 8, "window_size": [4095, 0]}
 QWEN_SMALL = {"hidden": 1024, "ffn": 3072, "heads": 16, "groups": 8, "window_size": [4095, 0]}
 MANY_EXPERTS = {"hidden": 2048, "ffn": 768, "heads": 16, "groups": 4, "num_moe_experts": 128}
+MIXED_LENGTHS = (2000, 300, 700, 100, 500, 1000)
 T5_XL = {"hidden": 2048, "ffn": 5120, "heads": 32, "head_dim": 64}
 T5_LARGE = {"hidden": 1024, "ffn": 2816, "heads": 16, "head_dim": 64}
 T5_SMALL = {"hidden": 512, "ffn": 1024, "heads": 6, "head_dim": 64}
@@ -28,6 +29,7 @@ class Case:
     fits_in_memory: bool = True  # twice, as the lean script needs
     tokenizer: tuple[int, int] = (0, 0)  # for bridge, its tokens and merges
     adapter_rank: int = 0  # the checkpoint is then the base of a LoRA adapter, which is merged
+    record_tokens: tuple[int, ...] = ()  # the converted folder is then evaluated on such records
 
     @property
     def key(self) -> str:
@@ -86,6 +88,15 @@ CASES = [
             ("deepseek-v3", widths.DEEPSEEK_V3, (128_815, 127_741)),
             ("qwen3-next-80b", widths.QWEN3_NEXT_80B, (151_669, 151_387)),
             ("nemotron-h-8b", widths.NEMOTRON_H_8B, (131_072, 269_443)),
+        ]
+    ),
+    *(
+        Case(name, "evaluate", "gpt", MISTRAL_7B | {"layers": layers}, record_tokens=tokens)
+        for name, layers, tokens in [
+            ("2-layers", 2, MIXED_LENGTHS),
+            ("8-layers", 8, MIXED_LENGTHS),
+            ("2-layers-short-records", 2, tuple(range(8, 88))),
+            ("2-layers-one-long-record", 2, (8000,)),
         ]
     ),
     Case("2-layers", "limits", "gpt", MISTRAL_7B | {"layers": 2}, parity=True),

@@ -1,11 +1,13 @@
 """As a program: writes a case's checkpoint to the given path."""
 
+import random
 import re
 import sys
 from functools import partial
 from pathlib import Path
 
 from isal import igzip
+from tokenizers import Tokenizer
 
 import unshard
 from benchmarks.cases import BY_KEY, Case
@@ -26,6 +28,15 @@ def write_adapter(config: dict, case: Case, base: Path) -> None:
     adapter = megatron_writer.write_nemo(base.with_name("adapter"), config, state.items())
     unshard.convert(base, base.with_name("converted"), no_parity=True)
     unshard.convert(adapter, base.with_name("peft"), base=base, adapter=True, no_parity=True)
+
+
+def write_text(case: Case, source: Path) -> None:
+    """Beside the converted folder, with records of about the case's lengths."""
+    folder = Path(unshard.convert(source, source.with_name("converted"), no_parity=True).out)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = tokenizer.encode(Path(random.__file__).read_text().replace("\n", " ")).ids
+    lines = (tokenizer.decode(ids[n : 2 * n]) for n in case.record_tokens)
+    source.with_name("text.txt").write_text("\n".join(lines))
 
 
 def generate(case: Case, path: Path) -> None:
@@ -60,6 +71,8 @@ def generate(case: Case, path: Path) -> None:
         )
     if case.adapter_rank:
         write_adapter(config, case, path)
+    if case.record_tokens:
+        write_text(case, path)
 
 
 if __name__ == "__main__":

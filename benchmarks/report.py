@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-PEFT = "PEFT's merge"
+PEFT, WHOLE_MODEL = "PEFT's merge", "the whole model"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -21,9 +21,13 @@ def _cost(costs: dict, name: str, memory: bool = False) -> str:
 
 
 def tables(results: list[dict]) -> str:
-    copying, proving, interfaces, merging = [], [], [], []
+    copying, proving, interfaces, merging, scoring = [], [], [], [], []
     for result in results:
         key, costs = result["key"], result["costs"]
+        if WHOLE_MODEL in costs:
+            both = [_cost(costs, n, memory) for memory in (False, True) for n in costs]
+            scoring.append([key, *both, _ratio(costs, "evaluate", WHOLE_MODEL)])
+            continue
         if PEFT in costs:
             for name in costs:
                 measured = _cost(costs, name), _ratio(costs, PEFT, name), _cost(costs, name, True)
@@ -78,6 +82,7 @@ def tables(results: list[dict]) -> str:
             _table(["case", "convert", "of lean", "memory"], proving),
             _table(["case", "interface", "time", "ratio"], interfaces),
             _table(["case", "command", "time", "faster than PEFT", "memory"], merging),
+            _table(["case", WHOLE_MODEL, "evaluate", "its memory", "ours", "of its time"], scoring),
         ]
     )
 
