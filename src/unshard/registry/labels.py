@@ -46,7 +46,7 @@ def description(proven: Proven, run: Any, lineage: list[str]) -> str:
     parity = "It was converted without the parity check."
     if verdict.proof != "none":
         parity = f"It {PROOFS[verdict.proof]}, within {verdict.largest_error:.1e}."
-    report = f"{run_page(run.experiment_id, run.run_id)}/artifacts/conversion/report.html"
+    report = run_page(run.experiment_id, run.run_id, "/artifacts/conversion/report.html")
     what = f"An adapter for {record.architecture}" if record.is_adapter else record.architecture
     base = f" Base: {record.base}." if record.base else ""
     return (
@@ -71,8 +71,9 @@ def _lead(tags: dict[str, str], loss: float | None) -> str:
     return ", ".join([*parts, _VERDICTS.get(tags["verdict"], "unproven")]).capitalize() + ".\n\n"
 
 
-def run_page(experiment_id: str, run_id: str) -> str:
-    return f"#/experiments/{experiment_id}/runs/{run_id}"
+def run_page(experiment_id: str, run_id: str, part: str = "") -> str:
+    """Without the query, MLflow opens it among its pages for traces."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}{part}?workflowType=machine_learning"
 
 
 def as_code(text: str) -> str:

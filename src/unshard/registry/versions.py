@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 
 from unshard.parity.verdict import PROOFS
@@ -104,6 +105,7 @@ def _create(
         model = client.create_logged_model(
             run.experiment_id, re.sub(r"[^\w-]", "_", name), run.run_id
         )
+        client.log_outputs(run.run_id, [LoggedModelOutput(model.model_id, record.step or 0)])
         values = verdict.metrics() | origin.figures
         client.log_batch(run.run_id, metrics=labels.metrics(values, record.step, model.model_id))
         with tempfile.TemporaryDirectory() as stage:
