@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -103,14 +104,17 @@ class Params:
 
     def listed_options(self, name: str | None) -> dict[str, Any]:
         """Those that the file gives a model of this name, for any checkpoint of it."""
-        return self._listed(name).options
+        listed = (self.models | self.watched).get(name) if name else None
+        return listed.options if listed else {}
 
     def evaluate(self, name: str | None = None) -> Evaluate:
         # A training project may have a section of this name too.
         section = self._tree.get("evaluate")
-        is_ours = isinstance(section, dict) and bool(section.keys() & vars(Evaluate()))
+        keys = map(str, section) if isinstance(section, dict) else ()
+        is_ours = any(get_close_matches(key, vars(Evaluate()), cutoff=0.8) for key in keys)
         shared = vars(_typed(Evaluate, "evaluate", section if is_ours else None))
-        chosen = Evaluate(**shared | self._listed(name).evaluate)
+        entries = (self.models.get(name), self.watched.get(name)) if name else ()
+        chosen = Evaluate(**shared | {k: v for e in entries if e for k, v in e.evaluate.items()})
         return replace(chosen, text=chosen.text and self.resolve(chosen.text))
 
     def text(self, name: str) -> Text | None:
@@ -145,10 +149,6 @@ class Params:
     def resolve(self, address: str) -> str:
         """Paths in the file start from its folder."""
         return address if is_remote(address) else str(local_path(address, self.folder))
-
-    def _listed(self, name: str | None) -> Model:
-        listed = (self.models | self.watched).get(name) if name else None
-        return listed or Model("", "", {})
 
     def _models(self, section: str, entries: Any) -> dict[str, Model]:
         models = {}

@@ -24,7 +24,7 @@ class Curve:
         self._tags = {key: value for run in kept for key, value in run.data.tags.items()}
 
     def of(self, version: Any) -> Evaluation | str | None:
-        """Or why it has no loss on this text. None until it has been tried."""
+        """Or why it has none, which is empty if no text could give one. None until it is tried."""
         stored = json.loads(self._tags.get(_OF_VERSION + str(version.run_id), "null"))
         return Evaluation(**stored) if isinstance(stored, dict) else stored
 

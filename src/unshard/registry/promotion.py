@@ -11,6 +11,7 @@ from unshard.registry.address import NEWEST
 from unshard.registry.alias import Alias
 from unshard.registry.curve import Curve
 from unshard.registry.furthest import Arrival, Furthest
+from unshard.registry.labels import LOSS
 from unshard.registry.stored import StoredModel
 from unshard.sources.standing import Run
 
@@ -22,24 +23,28 @@ class Promotion:
     holders: dict[str, int]  # of unshard's aliases
     notes: list[str]  # what people should know of the outcome
     changes: list[str]
+    unscored: list[str]  # why versions have no loss on the text
+    is_stuck: bool = False  # none has one, so the best is not known
 
 
 def promote(
     client: Any, params: Params, name: str, run: Run, text: Text | None, arrival: Arrival | None
 ) -> Promotion:
     if not (model := queries.model(client, name)):
-        return Promotion({}, [], [])
+        return Promotion({}, [], [], [])
     versions = queries.versions(client, name)
     newest, champion = (Alias(client, model, n, versions) for n in (NEWEST, params.registry.alias))
     furthest = Furthest(
         client, versions, run, arrival, lambda v: StoredModel.of(client, v, params.folder).record()
     )
     latest = furthest.among(newest.own_choice, with_tokenizer=False)
-    losses, notes = _losses(Curve(client, params, name, text), versions) if text else ({}, [])
+    losses, unscored = _losses(Curve(client, params, name, text), versions) if text else ({}, {})
     if losses:
         best: int | None = min(
             losses, key=lambda number: (losses[number], number != latest, -number)
         )
+    elif unscored:
+        best = None
     else:
         held = champion.own_choice and [*champion.own_choice, *filter(None, [latest])]
         best = furthest.among(held, with_tokenizer=True)
@@ -53,7 +58,7 @@ def promote(
         facts += [f"loss {losses[number]:.4f}"] if number in losses else []
         return f"version {number}" + (f" ({', '.join(facts)})" if facts else "")
 
-    changes = []
+    changes, notes = [], []
     for alias, number in choices.items():
         if alias.move(number):
             changes.append(f"{alias.name} went to {called(number)}.")
@@ -65,23 +70,34 @@ def promote(
     arrived = int(arrival.version.version) if arrival else None
     if best and arrived in losses and arrived != best and not champion.is_pinned:
         notes.append(f"{champion.name} is {called(best)}, which has the lowest loss.")
-    if removed := _remove_old(client, params, name, {n for n in (best, latest, arrived) if n}):
+    needed = {number for number in (best, latest, arrived, *unscored) if number}
+    if params.registry.keep and not losses:
+        needed |= _best_on_an_earlier_text(client, versions)
+    if removed := _remove_old(client, params, name, needed):
         changes.append(f"registry.keep removed {', '.join(removed)}.")
     holders = {alias.name: alias.holder for alias in choices if alias.holder}
-    return Promotion(holders, notes, changes)
+    causes = {why: f"Version {number} has no loss: {why}" for number, why in unscored.items()}
+    return Promotion(holders, notes, changes, list(causes.values()), bool(unscored and not losses))
 
 
-def _losses(curve: Curve, versions: list[Any]) -> tuple[dict[int, float], list[str]]:
-    """Of the proven versions, with notes on those that have none."""
-    losses, notes = {}, []
+def _losses(curve: Curve, versions: list[Any]) -> tuple[dict[int, float], dict[int, str]]:
+    """Of the proven versions, and why the others have none."""
+    losses, unscored = {}, {}
     for version in filter(queries.is_ours, versions):
         curve.show_on(version)
         found = curve.of(version) if queries.is_proven(version) else None
         if isinstance(found, Evaluation):
             losses[int(version.version)] = found.loss
         elif found:
-            notes.append(f"Version {version.version} has no loss: {found}")
-    return losses, notes[-3:]
+            unscored[int(version.version)] = found
+    return losses, unscored
+
+
+def _best_on_an_earlier_text(client: Any, versions: list[Any]) -> set[int]:
+    """A text that has gone from params.yaml may have gone by mistake."""
+    runs = {int(v.version): queries.run_of(client, v) for v in versions if queries.is_proven(v)}
+    known = {n: r.data.metrics[LOSS] for n, r in runs.items() if r and LOSS in r.data.metrics}
+    return {min(known, key=known.__getitem__)} if known else set()
 
 
 def _remove_old(client: Any, params: Params, name: str, needed: set[int]) -> list[str]:

@@ -81,14 +81,18 @@ class Store:
             )
             if proven.text and proven.evaluation:
                 Curve(client, self._params, name, proven.text).add(version, proven.evaluation)
-            sources = {str(stands.place), str(proven.planned.source)}
-            failures.settle(client, self._params, name, sources)
+            saves = {stands.save, proven.planned.source.name}
+            failures.settle(client, self._params, name, saves)
             result = promotion.promote(
                 client, self._params, name, stands.run, proven.text, Arrival(version, stands)
             )
         number = int(version.version)
         aliases = [alias for alias, holder in result.holders.items() if holder == number]
-        notes = [c for c in result.changes if f" went to version {number}" not in c] + result.notes
+        notes = (
+            [c for c in result.changes if f" went to version {number}" not in c]
+            + result.notes
+            + result.unscored
+        )
         return Version(name, number, version.tags["fingerprint"], is_new, aliases, notes)
 
     def promote(self, name: str, run: Run, text: Text | None, device: str) -> Promotion:
@@ -131,8 +135,8 @@ class Store:
                 stored, under = StoredModel.of(client, version, self._folder), None
                 if not (record := stored.record()):
                     raise Altered
-                if why := loss.obstacle(record):
-                    return f"{why}."
+                if loss.obstacle(record):
+                    return ""
                 if uri := version.tags.get("base"):
                     with queries.unless_missing():
                         base = client.get_model_version(*uri.split("/")[1:])
@@ -141,7 +145,7 @@ class Store:
                                 StoredModel.of(client, base, self._folder).opened()
                             )
                     if not under:
-                        return f"its base, {uri}, is gone or damaged."
+                        return f"Its base, {uri}, is gone or damaged."
                 folder = stack.enter_context(stored.opened())
             try:
                 return loss.measure(folder, written.weights(under) if under else None, text, device)
