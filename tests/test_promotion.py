@@ -14,6 +14,7 @@ from unshard import Refusal, UsageError
 from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
 from unshard.registry import open_store
+from unshard.sources.standing import Run
 from unshard.watching import status
 
 pytestmark = pytest.mark.services
@@ -219,6 +220,35 @@ def test_keep_leaves_what_others_made_or_use(project, tmp_path):
     assert services.prediction(project.folder, f"models:/{project.name}-prod/1")
 
 
+def test_keep_leaves_files_that_another_model_points_to(project):
+    project.set(registry={"keep": 1})
+    project.register(200)
+    project.client.create_registered_model(other := f"{project.name}-other")
+    project.client.create_model_version(other, f"models:/{project.name}/1")
+    project.register(400)
+    assert project.steps() == [200, 400] and services.prediction(
+        project.folder, f"models:/{other}/1"
+    )
+
+
+def test_a_text_that_is_lost_or_unsuited_costs_no_best_step(project, tmp_path):
+    project.set(evaluate=VALID, registry={"keep": 1})
+    project.register(600, 640)
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "hi"}]}')
+    project.set(evaluate={"text": str(tmp_path / "chat.jsonl")}, registry={"keep": 1})
+    params = Params(project.folder)
+    result = open_store(params).promote(project.name, Run("", {}), params.text(project.name), "cpu")
+    assert result.is_stuck and "line 1 has `messages`" in result.unscored[0]
+    assert project.aliases() == {"champion": 600, "newest": 640}
+
+    project.set(evaluate={"txt": VALID["text"]})
+    with pytest.raises(UsageError, match="txt"):
+        project.register(640)
+    project.set(registry={"keep": 1})
+    project.register(640)
+    assert project.steps() == [600, 640]
+
+
 def test_adapters_are_evaluated_over_their_base_which_stays_while_it_is_used(project, tmp_path):
     trained = adapters.of_nemo_1(tmp_path)
 
@@ -252,7 +282,12 @@ def test_a_model_that_predicts_nothing_is_registered_without_a_loss(project, tmp
 
 def test_a_model_may_have_a_text_of_its_own(tmp_path):
     models = {"a": {"source": "a"}, "b": {"source": "b", "evaluate": {"text": "pairs.jsonl"}}}
-    sections = {"models": models, "evaluate": {"text": "lines.txt", "max_tokens": 9}}
+    watch = {"runs": {"b": {"source": "run"}}}
+    sections = {
+        "models": models,
+        "watch": watch,
+        "evaluate": {"text": "lines.txt", "max_tokens": 9},
+    }
     (tmp_path / "params.yaml").write_text(json.dumps(sections))
     assert [vars(Params(tmp_path).evaluate(name)) for name in "ab"] == [
         {"text": str(tmp_path / file), "max_tokens": 9} for file in ("lines.txt", "pairs.jsonl")

@@ -32,13 +32,21 @@ def versions(client: Any, name: str) -> list[Any]:
     return sorted(whole, key=lambda version: int(version.version))
 
 
+def versions_of_all_models(client: Any) -> list[Any]:
+    """Empty for Unity Catalog, which cannot list them, and gives each copy its own files."""
+    if client._registry_uri.startswith(("databricks-uc", "uc:")):
+        return []
+    return list(_pages(client.search_model_versions))
+
+
+def has_own_files(version: Any) -> bool:
+    """Its source is a logged model, and not another version or a path."""
+    return bool(re.fullmatch(r"models:/m-\w+", version.source))
+
+
 def is_ours(version: Any) -> bool:
-    """A copy that someone made has our tags too, but another source."""
-    return (
-        "fingerprint" in version.tags
-        and version.source.startswith("models:/m-")
-        and version.source.count("/") == 1
-    )
+    """A copy that someone made has our tags too."""
+    return "fingerprint" in version.tags and has_own_files(version)
 
 
 def is_proven(version: Any) -> bool:

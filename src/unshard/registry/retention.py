@@ -20,7 +20,9 @@ def remove_old(client: Any, params: Params, name: str, needed: Collection[int]) 
         return []
     ours = list(filter(queries.is_ours, queries.versions(client, name)))
     staying = {*needed, *map(int, model.aliases.values())}
-    old = [v for v in ours[:-keep] if int(v.version) not in staying and not _is_in_use(client, v)]
+    old = [version for version in ours[:-keep] if int(version.version) not in staying]
+    everything = queries.versions_of_all_models(client) if old else []
+    old = [version for version in old if not _is_in_use(client, version, everything)]
     kept = [version for version in ours if version not in old]
     for version in old:
         stored = StoredModel.of(client, version, params.folder)
@@ -38,11 +40,15 @@ def remove_old(client: Any, params: Params, name: str, needed: Collection[int]) 
     return [int(version.version) for version in old]
 
 
-def _is_in_use(client: Any, version: Any) -> bool:
-    """In a stage, or by a copy under any name, which shares its files."""
-    if version.current_stage not in (None, "None", "Archived"):
-        return True
-    # Unity Catalog takes no such filter, and gives each copy its own files.
-    with suppress(MlflowException):
-        return len(client.search_model_versions(f"run_id = '{version.run_id}'")) > 1
-    return False
+def _is_in_use(client: Any, version: Any, everything: list[Any]) -> bool:
+    """In a stage, or by another version of any name that shares its files."""
+
+    def location(one: Any) -> str:
+        return str(client.get_model_version_download_uri(one.name, one.version))
+
+    own = location(version)
+    others = (v for v in everything if (v.name, v.version) != (version.name, version.version))
+    return version.current_stage not in (None, "None", "Archived") or any(
+        v.source == version.source if queries.has_own_files(v) else location(v).startswith(own)
+        for v in others
+    )
