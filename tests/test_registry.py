@@ -178,7 +178,7 @@ def test_a_crash_before_the_last_call_leaves_no_version(register, monkeypatch):
     assert register("crashed", EXAMPLE.source).version.number == 1
 
 
-def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
+def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch, capsys):
     tracking, serving = free_port(), free_port()
     command = ["mlflow", "server", "--host", "127.0.0.1", "--port", tracking, "--workers", "1"]
     with background(
@@ -212,7 +212,7 @@ def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch):
     assert not any(b"hunter2" in path.read_bytes() for path in stored)
     with pytest.raises(ConnectionError, match="MLflow at http://127") as failure:
         register("remote", EXAMPLE.source)
-    assert "hunter2" not in str(failure.value)
+    assert "hunter2" not in str(failure.value) + "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", ["run#2", "what?"])
@@ -245,3 +245,10 @@ def test_a_registry_that_searches_only_by_name_in_pages_and_lists_no_tags(regist
     options = {"no_parity": True, "overwrite": True}
     versions = [register("main.llm.m", EXAMPLE.source, dtype=d, **options).version for d in dtypes]
     assert [version.number for version in versions] == [1, 2, 1, 2]
+
+
+def test_an_interrupted_first_run_leaves_no_half_made_database(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("alembic.command.upgrade", Mock(side_effect=KeyboardInterrupt))
+        services.register(tmp_path, "m", EXAMPLE.source, tmp_path / "out", no_parity=True)
+    assert not list(tmp_path.glob("mlflow.db*"))
