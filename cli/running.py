@@ -43,9 +43,10 @@ def run(source: str | None, name: str | None, out: str | None, flags: dict[str, 
         raise Refusal(f"{source} does not exist.")
 
     with display.showing_progress(), _quiet_prefect():
-        from unshard.flows.batch import convert_each
+        from unshard.flows.batch import attempt, convert_ahead
 
-        outcomes = list(convert_each(models, params, out))
+        convert_ahead(models, params)
+        outcomes = [(model, attempt(model, params, out)) for model in models]
     codes = [0]
     for model, outcome in outcomes:
         if isinstance(outcome, Exception):

@@ -1,6 +1,5 @@
 """Several models. One that fails does not stop the others."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from prefect.futures import wait
@@ -20,17 +19,18 @@ def convert_one(model: Model, params: Params, out: str | None) -> Result:
     return run(model.source, model.name, out, model.options, str(params.folder))
 
 
-def convert_each(
-    models: list[Model], params: Params, out: str | None = None
-) -> Iterator[tuple[Model, Result | Exception]]:
+def attempt(model: Model, params: Params, out: str | None = None) -> Result | Exception:
+    try:
+        return convert_one(model, params, out)
+    except Exception as error:
+        return error
+
+
+def convert_ahead(models: list[Model], params: Params) -> None:
+    """On a cluster, several models are built at once."""
     if params.cluster.scheduler and len(models) > 1:
         requests = [(model.source, model.name, model.options) for model in models]
         cluster.placed(convert_on_workers, params)(requests, str(params.folder))
-    for model in models:
-        try:
-            yield model, convert_one(model, params, out)
-        except Exception as error:
-            yield model, error
 
 
 @flow("unshard-batch")
@@ -44,4 +44,4 @@ def convert_on_workers(requests: list[tuple[str, str, dict[str, Any]]], folder: 
 def convert_model(source: str, name: str, options: dict[str, Any], folder: str) -> None:
     params = Params(folder)
     out = OwnFolder(params.folder / "models", name)
-    Steps().run(source, out, params.options(options), params.folder)
+    Steps().run(source, out, params.options(options), params.folder, name)

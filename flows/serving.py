@@ -1,13 +1,13 @@
 """The deployments that `unshard serve` runs. prefect.yaml states the same two for a work pool."""
 
 import asyncio
+import logging
 import re
 from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.events import DeploymentEventTrigger
 from prefect.exceptions import TerminationSignal
 from prefect.runner import Runner
@@ -27,10 +27,6 @@ def deployments(params: Params) -> list[Any]:
         "entrypoint_type": EntrypointType.MODULE_PATH,
     }
     schedule: dict[str, Any] = {"cron": watch.cron} if watch.cron else {"interval": watch.interval}
-    # A look that falls due during a long conversion is dropped; the next one sees the same steps.
-    one_at_a_time = ConcurrencyLimitConfig(
-        limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
-    )
     event = DeploymentEventTrigger(
         expect={events.SAVED},
         parameters={
@@ -40,9 +36,9 @@ def deployments(params: Params) -> list[Any]:
             "folder": folder,
         },
     )
-    try:
+    try:  # with no concurrency limit, whose slot a look that was stopped would go on holding
         watcher = watch_runs.to_deployment(
-            parameters={"folder": folder}, concurrency_limit=one_at_a_time, **schedule, **common
+            parameters={"folder": folder, "wait": False}, **schedule, **common
         )
     except ValueError as error:
         raise UsageError(
@@ -58,6 +54,8 @@ def deployments(params: Params) -> list[Any]:
 
 def serve(served: list[Any]) -> None:
     """The first look does not wait for the schedule."""
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # it takes Ctrl-C for a fault
+    logging.getLogger("prefect.runner").setLevel(logging.WARNING)
     runner = Runner(limit=2, pause_on_shutdown=True)
     watcher, _ = (cast(UUID, runner.add_deployment(deployment)) for deployment in served)
     with get_client(sync_client=True) as client:

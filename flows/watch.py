@@ -4,12 +4,12 @@ import logging
 import time
 from dataclasses import replace
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from unshard.containers.place import open_place
 from unshard.errors import FailedSteps, Refusal, UnshardError, outcome_of
 from unshard.evaluation.text import Text
-from unshard.flows.batch import convert_each
+from unshard.flows.batch import attempt, convert_ahead
 from unshard.flows.discreet import flow
 from unshard.flows.log import say
 from unshard.pipeline.params import Model, Params
@@ -24,15 +24,20 @@ from unshard.watching.memory import Entry, Memory, is_unchanged
 
 
 @flow("unshard-watch")
-def watch_runs(folder: str = ".") -> list[dict[str, str]]:
-    """Looks at the run folders in params.yaml. Each conversion is a flow run of its own."""
+def watch_runs(folder: str = ".", wait: bool = True) -> list[dict[str, str]]:
+    """Looks at the run folders in params.yaml. Each conversion is a flow run of its own.
+
+    Without `wait`, it does nothing while another look goes on. The next one sees the same steps.
+    """
     try:
         params = Params(folder)
-        with FileLock(params.folder / ".unshard" / "watched.lock"):
+        with FileLock(params.folder / ".unshard" / "watched.lock", blocking=wait):
             look = _Look(params)
             look.take()
+    except Timeout:
+        return []
     except Exception as error:
-        say(f"This look {outcome_of(error).replace('refused', 'failed')}: {error}", logging.ERROR)
+        say(f"This look failed: {error}", logging.ERROR)
         raise
     if look.rows:
         show_table("watched-steps", "Steps handled in this look", look.rows)
@@ -57,9 +62,12 @@ class _Look:
         ready = [(step, entry) for step, entry in found if is_unchanged(step, entry, params)]
         for step, _ in (pair for pair in found if pair not in ready):
             say(f"{step.name}, {open_place(step.source).name}: unfinished, its files still change")
-        outcomes = convert_each([step for step, _ in ready], params)
-        for (step, outcome), (_, entry) in zip(outcomes, ready, strict=True):
-            self._remember(step, outcome, entry)
+        convert_ahead([step for step, _ in ready], params)
+        for step, entry in ready:
+            if entry.fingerprint and not self._store.history(step.name).holds(entry.fingerprint):
+                self._memory[step] = entry  # registry.keep has just removed it
+            else:
+                self._remember(step, attempt(step, params), replace(entry, fingerprint=None))
         for name, text in self._texts.items():
             self._promote(params.watched[name], text)
 
@@ -105,8 +113,11 @@ class _Look:
         if watched.is_run:
             self._memory.expire_all_but(model.name, map(watched.request, watched.finished))
         device = self._params.options(model.options).device
-        for change in self._store.promote(model.name, watched.run, text, device).changes:
-            say(f"{model.name}: {change}")
+        result = self._store.promote(model.name, watched.run, text, device)
+        for line in (*result.changes, *result.unscored):
+            say(f"{model.name}: {line}", logging.ERROR if result.is_stuck else logging.INFO)
+        if result.is_stuck:
+            self._report(model, Refusal(*result.unscored))
 
     def _report(self, step: Model, outcome: str | Exception) -> None:
         source = without_credentials(step.source)

@@ -97,6 +97,17 @@ def test_the_demo_and_what_people_do_next(tmp_path, prefect_home):
     assert moved.startswith("numbers-run: champion went to") and "loss 0.8956" not in moved
 
 
+def test_keep_in_a_folder_that_has_moved(tmp_path, prefect_home):
+    shutil.copytree(RUN / "checkpoints", tmp_path / "old" / "run")
+    watch = {"runs": {"m": {"source": "run"}}, "settle": 0, "steps": 200}
+    (tmp_path / "old" / "params.yaml").write_text(json.dumps({"watch": watch}))
+    services.look(tmp_path / "old", prefect_home)
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    sources.edit_yaml(folder / "params.yaml", {"registry": {"keep": 1}})
+    services.look(folder, prefect_home)
+    assert [int(version.version) for version in services.versions(folder, "m")] == [3]
+
+
 def test_a_look_with_failed_steps(tmp_path):
     home = {"PREFECT_HOME": str(tmp_path / "prefect")}
     saves = shutil.copytree(

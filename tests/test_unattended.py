@@ -87,7 +87,8 @@ def test_a_schedule_and_an_event(tmp_path):
         api = eventually(
             lambda: re.search(r"PREFECT_API_URL=(\S+)", server.log.read_text()), server
         )[1]
-        eventually(lambda: "COMPLETED" in flow_runs(api, "unshard-watch"), server, pause=2)
+        eventually(lambda: "FAILED" in flow_runs(api, "unshard-watch"), server, pause=2)
+        assert "checkpoint_50: refused" in server.log.read_text()
         assert steps_registered(tmp_path, "t5") == [200]
 
         unfinished.rename(run_folder / "checkpoint_300")

@@ -42,8 +42,9 @@ def is_open(run: Any) -> bool:
     return OUTCOME in tags and SETTLED not in tags and not queries.is_deleted(run)
 
 
-def settle(client: Any, params: Params, name: str, addresses: set[str]) -> None:
+def settle(client: Any, params: Params, name: str, saves: set[str]) -> None:
+    """By their names, since the folder above them may have moved."""
     failed = queries.runs(client, params.registry.experiment, name, "status = 'FAILED'")
     for run in filter(is_open, failed):
-        if provenance.source_of(run) in addresses:
+        if Path(provenance.source_of(run) or "").name in saves:
             client.set_tag(run.info.run_id, SETTLED, "true")

@@ -76,7 +76,7 @@ def _without_version(name: str, run: Any) -> StepStatus | None:
     return StepStatus(
         *known,
         "removed" if is_removed else "deleted",
-        "registry.keep removed its version." if is_removed else "Its version was deleted by hand.",
+        "registry.keep removed its version." if is_removed else "Its version is gone.",
         loss=run.data.metrics.get(labels.LOSS),
         fingerprint=tags["fingerprint"],
         is_proven=tags.get("verdict") == "passed",

@@ -23,3 +23,6 @@ class History:
     steps: list[StepStatus] = field(default_factory=list)
     deleted: list[StepStatus] = field(default_factory=list)  # every version that is gone
     created: int | None = None  # when the registered model was. It tells one registry from another.
+
+    def holds(self, fingerprint: str | None) -> bool:
+        return any(step.version and step.fingerprint == fingerprint for step in self.steps)

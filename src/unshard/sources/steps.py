@@ -1,5 +1,6 @@
 """The finished saves of a run folder, in the order of training."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,7 +70,8 @@ def unfinished_saves(run: Place, finished: list[Step]) -> list[Step]:
             continue
         of_a_trainer = runs.step_around(place) if place.is_dir() else None
         if of_a_trainer:
-            number = of_a_trainer.number
+            digits = re.search(r"\d+$", place.name)
+            number = int(digits[0]) if digits else None
         else:
             number = save_names.step_number(place.name.partition(".")[0])
             number = save_names.step_number(place.name) if number is None else number

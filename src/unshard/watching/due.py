@@ -21,7 +21,10 @@ MOST_ATTEMPTS = 3  # for faults that may pass. A refusal or a parity failure get
 def due(
     step: Model, text: Text | None, params: Params, memory: Memory, store: "Store", history: History
 ) -> Entry | None:
-    """What to remember once it has been tried, or None if it is settled."""
+    """What to remember once it has been tried, or None if it is settled.
+
+    It has a fingerprint if a version of the step exists, as after the working folder has moved.
+    """
     past, digest = memory[step], text.digest if text else None
     if is_unchanged(step, past, params):
         if past.fingerprint:
@@ -42,7 +45,7 @@ def due(
     ):
         memory[step] = replace(entry, fingerprint=fingerprint, model_created=history.created)
         return None
-    return entry
+    return replace(entry, fingerprint=_held_as(found.planned, history) if found.planned else None)
 
 
 def _is_lost(past: Entry, history: History) -> bool:
@@ -57,8 +60,8 @@ def _was_deleted(past: Entry, history: History) -> bool:
     if any(gone.fingerprint == past.fingerprint for gone in history.deleted):
         return True
     # Its run may have been deleted for good.
-    is_held = any(s.version and s.fingerprint == past.fingerprint for s in history.steps)
-    return not is_held and history.created is not None and history.created == past.model_created
+    is_same_registry = history.created is not None and history.created == past.model_created
+    return is_same_registry and not history.holds(past.fingerprint)
 
 
 def _deleted_as(planned: Planned, past: Entry, history: History) -> str | None:
@@ -71,7 +74,16 @@ def _deleted_as(planned: Planned, past: Entry, history: History) -> str | None:
     ):
         known.add(past.fingerprint)
     held = {s.fingerprint for s in history.steps if s.version and s.is_proven}
+    return _among(planned, known - held)
+
+
+def _held_as(planned: Planned, history: History) -> str | None:
+    own = (s for s in history.steps if s.version and s.step == planned.checkpoint.step)
+    return _among(planned, {s.fingerprint for s in own if s.is_proven})
+
+
+def _among(planned: Planned, fingerprints: set[str | None]) -> str | None:
     with suppress(Refusal, OSError):  # the conversion will report it
-        if known - held and planned.fingerprint in known - held:  # which may cost a read
+        if fingerprints and planned.fingerprint in fingerprints:  # which may cost a read
             return planned.fingerprint
     return None

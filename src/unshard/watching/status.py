@@ -1,7 +1,6 @@
 """Every step of every model: what the registry knows, and what still lies in the run folders."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import PurePosixPath
 
 from unshard.errors import Refusal
@@ -22,9 +21,11 @@ def of_all_models(params: Params, only_watched: bool = False) -> list[StepStatus
     names = dict.fromkeys([*listed, *(store.model_names() if store and not only_watched else ())])
     statuses = []
     for name in names:
-        text = None
-        with suppress(Refusal):  # the steps that it has stopped say so
+        try:
             text = params.text(name)
+        except Refusal as refusal:
+            text = None
+            statuses.append(StepStatus(name, None, None, "bad text", str(refusal)))
         history = store.history(name, text) if store else History()
         own = [
             *history.steps,
