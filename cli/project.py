@@ -36,7 +36,7 @@ def set_up(folder: Path, source: str | None, name: str | None, options: dict[str
             print(f"Kept    {file}, which was already there")
         else:
             text = text.replace("models: {}\n", f"models:\n{entry}") if entry else text
-            (folder / file).write_text(_with_bases(text, folder), "utf-8")
+            (folder / file).write_text(_with_other_inputs(text, folder), "utf-8")
             print(f"Wrote   {file}")
 
     has_git = any((parent / ".git").exists() for parent in (folder, *folder.parents))
@@ -89,11 +89,13 @@ def _bases(folder: Path) -> list[str]:
     return list(dict.fromkeys(map(params.resolve, filter(None, named))))
 
 
-def _with_bases(text: str, folder: Path) -> str:
+def _with_other_inputs(text: str, folder: Path) -> str:
     """In dvc.yaml, by their paths: DVC fails on `${item.base}` where a model has none."""
     if _SOURCE_DEPENDENCY not in text:
         return text
-    paths = (without_credentials(_from(folder, base)) for base in _bases(folder))
+    params = Params(folder)
+    texts = dict.fromkeys(filter(None, (params.evaluate(name).text for name in params.models)))
+    paths = (without_credentials(_from(folder, path)) for path in (*_bases(folder), *texts))
     lines = (f"        - {json.dumps(path, ensure_ascii=False)}\n" for path in paths)
     return text.replace(_SOURCE_DEPENDENCY, _SOURCE_DEPENDENCY + "".join(lines))
 

@@ -39,6 +39,8 @@ def measure(
         if not tokens:
             raise Refusal(f"No record of {text.file} has a second token to predict.")
         notes = cutter.notes()
+        if unused := [key for key in tensors if key not in candidate.loading.homes]:
+            notes.append(f"Its class does not use these tensors: {some(unused, 3)}.")
 
         def advance(before: int, count: int, share: float) -> None:
             progress((before + share * count) / tokens)
@@ -55,7 +57,7 @@ def measure(
 
 def _require_predicting(candidate: Candidate) -> None:
     named = candidate.written_config.get("architectures") or [type(candidate.model).__name__]
-    if type(candidate.model).__name__ not in named or candidate.encoder_only:
+    if not named[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         raise Refusal(f"The folder holds a {named[0]}, which predicts no next token.")
     if faults := list(candidate.loading.faults.values()):
         raise Refusal(f"The folder's weights do not fit its config.json: {some(faults, 3)}.")

@@ -58,7 +58,7 @@ def read(file: Place, max_tokens: int | None = None) -> Text:
     if max_tokens is not None and max_tokens < 1:
         raise UsageError(f"max_tokens is {max_tokens}. Write 1 or more, or leave it out.")
     if not (found := file.find()):
-        raise Refusal(f"The text {file} {'is a folder' if file.is_dir() else 'does not exist'}.")
+        raise Refusal(f"The text {file} does not exist, or is a folder or a pipe. Name a file.")
     if file.name.lower().endswith((".csv", ".tsv")):
         raise Refusal(f"{file} is a table. Save its texts one a line, or as JSON lines.")
     if found.blob.head(len(LFS_POINTER)) == LFS_POINTER:
@@ -80,7 +80,7 @@ def _lines(file: Place, blob: Blob) -> Iterator[Line]:
         where, line = f"{name}, line {number}", raw.removesuffix("\n").removeprefix("\ufeff")
         limits.enforce(where, "characters in a line", len(line), limits.LINE)
         if _NOT_TEXT.search(line):
-            raise Refusal(f"{where} is not UTF-8 text. Save the file as UTF-8.")
+            raise Refusal(f"{where} is not UTF-8 text, or holds a NUL. Save the file as UTF-8.")
         if not line.strip():
             continue
         if is_json is None:
