@@ -3,29 +3,66 @@
 import io
 import mmap
 import os
+import shutil
 import tempfile
 import threading
 import weakref
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from unshard.containers import limits
 from unshard.errors import Refusal, damage
+
+PAGE, SMALL_READ = 32 << 10, 4 << 10
 
 
 class File(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> int: ...
 
 
-class DiskFile:
+class PagedFile(ABC):
+    """Headers and small tensors lie close together, so small reads share whole pages."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    @abstractmethod
+    def fetch(self, offset: int, size: int) -> bytes: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if len(buffer) > SMALL_READ:
+            return self.fetch_into(offset, buffer)
+        number, start = divmod(offset, PAGE)
+        piece = _page(self, number)[start : start + len(buffer)]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+    def fetch_into(self, offset: int, buffer: memoryview) -> int:
+        data = self.fetch(offset, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@lru_cache(maxsize=256)
+def _page(file: PagedFile, number: int) -> bytes:
+    return file.fetch(number * PAGE, min(PAGE, file.size - number * PAGE))
+
+
+class DiskFile(PagedFile):
     """Opened for each read, so that 50,000 chunks need no 50,000 descriptors."""
 
     def __init__(self, path: str, status: os.stat_result) -> None:
+        super().__init__(status.st_size)
         self.path = path
         self.stamp = _stamp(status)
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
+    def fetch(self, offset: int, size: int) -> bytes:
+        buffer = memoryview(bytearray(size))
+        return bytes(buffer[: self.fetch_into(offset, buffer)])
+
+    def fetch_into(self, offset: int, buffer: memoryview) -> int:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
@@ -54,13 +91,27 @@ class MemoryFile:
 
 
 class Scratch:
-    """Holds decompressed bytes. The file has no name, so even a killed run leaves nothing."""
+    """Holds unpacked and downloaded bytes. The file has no name, so a kill leaves nothing."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._file: io.FileIO | None = None
         self._end = 0
         self._lock = threading.Lock()
+
+    @staticmethod
+    def reading(copy: Path) -> "Scratch":
+        scratch = Scratch()
+        scratch._file = io.FileIO(copy)
+        weakref.finalize(scratch, scratch._file.close)
+        return scratch
+
+    def copied_to(self, path: Path) -> Path:
+        """For other machines, which open it with `reading`."""
+        if not path.exists() or path.stat().st_size != self._end:
+            with path.open("wb") as copy:
+                shutil.copyfileobj(Blob("", self, 0, self._end).open(), copy, 4 << 20)
+        return path
 
     def reserve(self, size: int) -> int:
         with self._lock:
@@ -69,6 +120,9 @@ class Scratch:
                 weakref.finalize(self, self._file.close)
             self._end += size
             return self._end - size
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder or tempfile.gettempdir()).free
 
     def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
         assert self._file is not None
@@ -94,8 +148,7 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-@dataclass(frozen=True, slots=True)
-class Blob:
+class Blob(NamedTuple):
     """A range of a file, with the name that messages call it by."""
 
     name: str

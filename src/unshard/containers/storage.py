@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Literal, cast
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from unshard.containers.blob import Blob, Scratch
@@ -25,12 +26,22 @@ class Storage:
         self.size = blob.size
         self._stored = stored_checksum
         self._measured: int | None = None
-        self._ledger = Ledger()
+        self._ledger: Ledger | None = None  # only while it is read in parts
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.blob.read_into(offset, buffer)
-        if self._measured is None:
-            self._ledger.note(offset, buffer)
+        if self._measured is not None:
+            return
+        if len(buffer) == self.blob.size:
+            self._measured = isal_zlib.crc32(buffer)
+        else:
+            # If two threads each start a ledger, one's piece is merely read again.
+            self._ledger = ledger = self._ledger or Ledger()
+            ledger.note(offset, buffer)
+
+    @property
+    def is_verified(self) -> bool:
+        return self._stored in (None, self._measured)
 
     def in_files(self) -> Iterator["Storage"]:
         """Itself, or those that it is computed from."""
@@ -45,13 +56,12 @@ class Storage:
         return self._measure() if stored is None else stored
 
     def verify(self) -> None:
-        if self._stored is not None and self._measure() != self._stored:
+        if not self.is_verified and self._measure() != self._stored:
             raise damage(self.blob.name, "its bytes do not match the stored checksum")
 
     def _measure(self) -> int:
         if self._measured is None:
-            self._measured = self._ledger.total(self.blob)
-            self._ledger = Ledger()
+            self._measured, self._ledger = (self._ledger or Ledger()).total(self.blob), None
         return self._measured
 
 
@@ -79,6 +89,9 @@ class PackedStorage(Storage):
         """The codecs check their own checksums while they unpack."""
 
     def unpack(self) -> bytes | bytearray:
+        if self._start is not None:
+            self.read_into(0, memoryview(kept := bytearray(self.size)))
+            return kept
         with parsing(self.blob.name):
             data = self._decode()
         self._require_size(len(data))

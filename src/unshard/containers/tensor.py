@@ -38,11 +38,18 @@ class Chunk(NamedTuple):
 class Tensor:
     """Shape and dtype are known at once. Chunks are found when first asked for."""
 
-    __slots__ = ("_chunks", "dtype", "name", "shape")
+    __slots__ = ("_chunks", "_items", "dtype", "name", "shape")
 
     def __init__(
-        self, name: str, dtype: str, shape: Shape, find: Callable[[], Iterator[Chunk]]
+        self,
+        name: str,
+        dtype: str,
+        shape: Shape,
+        find: Callable[[], Iterator[Chunk]],
+        items: Sequence[Blob] = (),
     ) -> None:
+        """`items` hold its chunks, for a container that has to read them to find those."""
+        self._items = items
         self.name = name  # the key in the checkpoint
         self.dtype = dtype
         self.shape = shape
@@ -69,14 +76,16 @@ class Tensor:
     def chunks(self) -> list[Chunk]:
         if callable(chunks := self._chunks):
             self._chunks = chunks = list(chunks())  # which frees all that was needed to find them
+            self._items = ()
         return chunks
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * dtypes.itemsize(self.dtype)
 
-    def read(self) -> dtypes.Array:
-        values = np.empty(self.shape, dtypes.CARRIERS[self.dtype])
+    def read(self, into: dtypes.Array | None = None) -> dtypes.Array:
+        """`into` gives the bytes to use."""
+        values = np.ndarray(self.shape, dtypes.CARRIERS[self.dtype], into)
         if values.size:
             for chunk in self.chunks:
                 strided.fill(values[chunk.box], chunk.storage, chunk.offset, chunk.strides)
@@ -87,6 +96,10 @@ class Tensor:
 
     def storages(self) -> Iterator[Storage]:
         return (storage for chunk in self.chunks for storage in chunk.storage.in_files())
+
+    def extents(self) -> Sequence[Blob]:
+        """The ranges of files that it takes, which costs no read."""
+        return self._items or [storage.blob for storage in self.storages()]
 
     def blocks(self, elements: int) -> Iterator[tuple[slice, "Tensor"]]:
         """Runs of whole rows, of about `elements` each."""

@@ -3,77 +3,63 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import product
 from typing import Any
 
-from unshard.containers import limits, torch_zip
+from unshard.containers import distant, torch_dist_index, torch_zip
 from unshard.containers.blob import Blob
-from unshard.containers.place import Place, is_remote
+from unshard.containers.place import Place
 from unshard.containers.quantized import refuse_if_quantized
 from unshard.containers.storage import Storage
 from unshard.containers.tensor import Chunk, Shape, Tensor
+from unshard.containers.torch_dist_index import Item
 from unshard.containers.torch_zip import SavedTensor
-from unshard.containers.unpickle import unpickle
 from unshard.errors import damage, parsing
+from unshard.workers import each
 
 Box = tuple[Shape, Shape]  # origin, sizes
 
 
 class TorchDist:
-    def __init__(self, folder: Place) -> None:
-        self._index = index = (folder / ".metadata").blob()
+    def __init__(self, folder: Place, skipped: str) -> None:
+        """Of keys that start with the pattern `skipped`, only the names and shapes are kept."""
+        self._name = (index := (folder / ".metadata").blob()).name
+        self._tensors, self._objects = torch_dist_index.read(index, skipped)
         self._file: Callable[[str], Blob] = cache(lambda name: (folder / name).blob())
-        with parsing(index.name):
-            metadata = unpickle(index.name, index.read()).state
-            limits.enforce(index.name, "chunks", len(metadata["storage_data"]), limits.ENTRIES)
-            self._entries = {
-                str(key): entry.state for key, entry in metadata["state_dict_metadata"].items()
-            }
-            self._items = {
-                (key.state["fqn"], key.state.get("offset")): item.state
-                for key, item in metadata["storage_data"].items()
-            }
 
     def tensor_keys(self) -> list[str]:
-        return [key for key, entry in self._entries.items() if entry]
+        return list(self._tensors)
 
     def has_object(self, key: str) -> bool:
-        return (key, None) in self._items
+        return key in self._objects
 
     def saved_object(self, key: str) -> Any:
-        return torch_zip.load(self._item(key, None)) if self.has_object(key) else None
+        return torch_zip.load(self._item(key, self._objects[key])) if self.has_object(key) else None
+
+    def shape(self, key: str) -> Shape:
+        return self._tensors[key][1]
 
     def tensor(self, key: str) -> Tensor:
-        with parsing(self._index.name):
-            entry = self._entries[key]
-            properties = entry["properties"].state
-            dtype = torch_zip.torch_dtype(
-                properties["dtype"] if isinstance(properties, dict) else properties[0]
-            )
-            shape = tuple(map(int, entry["size"]))
-            boxes = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"]]
-            boxes = [box for box in boxes if all(box[1])]
-            if not _tiles(boxes, shape):
-                raise damage(self._index.name, f"the chunks of {key} overlap or leave a hole")
-            items = [self._item(key, origin) for origin, _ in boxes]
+        dtype, shape, rows = self._tensors[key]
+        with parsing(self._name):
+            boxes = [(origin, sizes) for origin, sizes, _ in rows]
+            if not (_is_a_grid(boxes, shape) or _tiles(boxes, shape)):
+                raise damage(self._name, f"the chunks of {key} overlap or leave a hole")
+        items = [self._item(key, item) for _, _, item in rows]
 
         def find() -> Iterator[Chunk]:
-            read = _ItemReader(key, dtype).chunk
-            if is_remote(self._index.name):  # each item costs a few round trips
-                with ThreadPoolExecutor(16) as pool:
-                    return iter(list(pool.map(read, items, boxes)))
-            return map(read, items, boxes)
+            read, pairs = _ItemReader(key, dtype).chunk, list(zip(items, boxes, strict=True))
+            first = [read(*pair) for pair in pairs[:1]]  # the others then need less
+            are_requests = any(distant.is_distant(item) for item in items[1:2])
+            return iter(first + each(lambda pair: read(*pair), pairs[1:], are_requests))
 
-        return Tensor(key, dtype, shape, find)
+        return Tensor(key, dtype, shape, find, items)
 
-    def _item(self, key: str, origin: Shape | None) -> Blob:
-        with parsing(self._index.name):
-            item = self._items.get((key, origin))
-            if item is None:
-                raise damage(self._index.name, f"it does not say where a chunk of {key} lies")
-            return self._file(item["relative_path"]).part(item["offset"], item["length"])
+    def _item(self, key: str, item: Item | None) -> Blob:
+        if item is None:
+            raise damage(self._name, f"it does not say where a chunk of {key} lies")
+        return self._file(item[0]).part(item[1], item[2])
 
 
 class _ItemReader:
@@ -103,6 +89,20 @@ class _ItemReader:
         if not known:
             self._known[item.size, sizes] = item.head(chunk.storage.blob.start - item.start), chunk
         return chunk
+
+
+def _is_a_grid(boxes: list[Box], shape: Shape) -> bool:
+    """The usual case, which is quick to see: equal boxes, and one at each step of each axis."""
+    origins, sizes = {origin for origin, _ in boxes}, {size for _, size in boxes}
+    if len(sizes) != 1 or len(origins) != len(boxes) or {*map(len, origins)} != {len(shape)}:
+        return False
+    axes = [(n // step, step, n % step) for n, step in zip(shape, *sizes, strict=True) if step > 0]
+    if len(axes) != len(shape) or math.prod(count for count, _, _ in axes) != len(boxes):
+        return False
+    return all(
+        not rest and set(starts) == set(range(0, count * step, step))
+        for (count, step, rest), starts in zip(axes, zip(*origins, strict=True), strict=True)
+    )
 
 
 def _tiles(boxes: list[Box], shape: Shape) -> bool:

@@ -44,7 +44,7 @@ class _Table(dict[Any, Any]):
     """A dict that takes attributes, as the OrderedDict of a state dict does."""
 
 
-class _Frozen(type):
+class Frozen(type):
     """A pickle can set attributes on a class, and these classes serve every file."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
@@ -53,7 +53,7 @@ class _Frozen(type):
 
 @lru_cache(maxsize=1024)
 def _inert_class(name: str) -> type:
-    return _Frozen("Inert", (Inert,), {"pickled_name": name})
+    return Frozen("Inert", (Inert,), {"pickled_name": name})
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -62,6 +62,13 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "torch.Size": lambda sizes: tuple(map(int, sizes)),
 }
 _MAKE_TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
+
+
+def stand_in(name: str, known: Mapping[str, Callable[..., Any]]) -> Any:
+    """For the class or function that a pickle names."""
+    function = known.get(name) or _PLAIN.get(name) or _inert_class(name)
+    # A fresh wrapper, so that whatever the pickle sets on it is forgotten.
+    return function if isinstance(function, Frozen) else lambda *arguments: function(*arguments)
 
 
 def _guarded(load: Callable[[Any], None]) -> Callable[["_Unpickler"], None]:
@@ -90,10 +97,7 @@ class _Unpickler(pickle._Unpickler):
         self._nested: dict[int, tuple[int, int, object]] = {}  # id -> depth, size, the tuple
 
     def find_class(self, module: str, name: str) -> Any:
-        full = f"{module}.{name}"
-        function = self._known.get(full) or _PLAIN.get(full)
-        # A fresh wrapper, so that whatever the pickle sets on it is forgotten.
-        return (lambda *arguments: function(*arguments)) if function else _inert_class(full)
+        return stand_in(f"{module}.{name}", self._known)
 
     def persistent_load(self, identity: Any) -> Any:
         return identity

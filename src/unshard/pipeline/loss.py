@@ -11,7 +11,7 @@ from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Description
 from unshard.pipeline.written import Weights
 from unshard.privacy import telemetry_off
-from unshard.weights.workers import without_blas_threads
+from unshard.workers import without_blas_threads
 
 
 def obstacle(about: Description) -> str | None:

@@ -15,7 +15,7 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal, damage, parsing
 from unshard.parity.verdict import Verdict
 from unshard.sources.model import Kind
-from unshard.weights.workers import run_all
+from unshard.workers import run_all
 
 FORMAT_VERSION = 2
 CARD = "README.md"

@@ -6,7 +6,7 @@ import numpy as np
 
 from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal
-from unshard.weights.workers import run_all
+from unshard.workers import run_all
 
 BLOCK_ELEMENTS = 1 << 20
 

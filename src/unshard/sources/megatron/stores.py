@@ -15,11 +15,13 @@ from unshard.containers.torch_dist import TorchDist
 from unshard.errors import Refusal, some
 from unshard.sources.save_names import RANK_FOLDER
 from unshard.sources.settings import Settings, section
+from unshard.workers import each
 
 _TRAINING_STATE = re.compile(
     r"(chained_\d+\.)*optimizer\.|opt_param_scheduler\.|rng_state|rerun_state_machine"
 )
 _PREDICTION_LAYER = re.compile(r"((model|module)\.)*mtp\.")
+_NEVER_OPENED = f"{_TRAINING_STATE.pattern}|.*_extra_state"
 _FSDP_STATE = ("args", "iteration", "checkpoint_version")  # each is an item of its own
 _COMMON_ITEM = "common_state/shard_0_1"
 FSDP_FORMATS = ("fsdp_dtensor", "torch_dcp")
@@ -87,7 +89,7 @@ class Distributed:
 
     def _open_fsdp(self) -> None:
         """torch's own format, with no file of Megatron's to describe it."""
-        self._index = index = TorchDist(self.folder)
+        self._index = index = TorchDist(self.folder, _NEVER_OPENED)
         if index.has_object(_COMMON_ITEM):  # torch_dist after all, less a file
             return self._open_sharded()
         self.common = {key: index.saved_object(key) for key in _FSDP_STATE if index.has_object(key)}
@@ -108,7 +110,7 @@ class Distributed:
             raise Refusal(
                 f"{folder} is in the format {self.backend}. Only torch_dist and zarr convert."
             )
-        self._index = TorchDist(folder) if self.backend == "torch_dist" else None
+        self._index = TorchDist(folder, _NEVER_OPENED) if self.backend == "torch_dist" else None
         # From megatron-core 0.19 the common state is an item, no longer a file.
         item = self._index and self._index.saved_object(_COMMON_ITEM)
         self.has_common_item = bool(item)
@@ -125,16 +127,18 @@ class Distributed:
         return list(self._index.tensor_keys() if self._index else self.folder.names())
 
     def shape(self, key: str) -> Shape:
-        tensor = self._index.tensor(key) if self._index else zarr.open_array(self.folder / key, key)
-        return tensor.shape
+        if self._index:
+            return self._index.shape(key)
+        return zarr.open_array(self.folder / key, key).shape
 
     def ranks(self) -> list[RankTensors]:
         held = RankTensors()
-        for key in filter(held.wants, self.names()):
-            if self._index:
-                held.tensors[key] = self._index.tensor(key)
-            elif (self.folder / key).is_dir() and not key.startswith("."):
-                held.tensors[key] = zarr.open_array(self.folder / key, key)
+        keys = list(filter(held.wants, self.names()))
+        if self._index:
+            held.tensors = {key: self._index.tensor(key) for key in keys}
+        else:
+            folders = (self.folder / key for key in keys if not key.startswith("."))
+            held.tensors = zarr.open_arrays({f.name: f for f in folders if not f.is_file()})
         return [held]
 
 
@@ -146,7 +150,8 @@ class RankFiles:
         self.name = name
         ranks = [] if (folder / name).exists() else filter(RANK_FOLDER.fullmatch, folder.names())
         self._files = {rank: folder / rank / name for rank in ranks} or {"": folder / name}
-        self._saved = {rank: torch_zip.load(file.blob()) for rank, file in self._files.items()}
+        loaded = each(lambda f: torch_zip.load(f.blob()), self._files.values(), folder.is_distant)
+        self._saved = dict(zip(self._files, loaded, strict=True))
         for rank, saved in self._saved.items():
             if not isinstance(saved, dict):
                 raise Refusal(f"{self._files[rank]} holds no dictionary, so it is no checkpoint.")

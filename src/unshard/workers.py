@@ -5,11 +5,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 Job = Callable[[], object]
 MOST_THREADS = 16
+REQUESTS = 32  # in flight over a network, whatever the number of cores
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def cores() -> int:
@@ -22,7 +27,7 @@ def without_blas_threads() -> AbstractContextManager[object]:
     return limits
 
 
-def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None) -> None:
+def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None, threads: int = 0) -> None:
     """Starts the jobs in order. A failure or an interrupt lets only the running ones finish."""
     queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
 
@@ -34,7 +39,7 @@ def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None) -> Non
                 return
             job()
 
-    count = min(cores() + 1, MOST_THREADS)  # one more, for the time spent waiting on the disk
+    count = threads or min(cores() + 1, MOST_THREADS)  # one more, for waiting on the disk
     with ThreadPoolExecutor(count) as pool:
         pending = {pool.submit(work) for _ in range(count)}
         try:
@@ -45,6 +50,19 @@ def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None) -> Non
                 tick()
         finally:
             stop.set()
+
+
+def each(function: Callable[[T], R], items: Iterable[T], are_requests: bool) -> list[R]:
+    """As `map`, but requests wait together."""
+    if not are_requests:
+        return list(map(function, items))
+    results: dict[int, R] = {}
+
+    def call(index: int, item: T) -> None:
+        results[index] = function(item)
+
+    run_all((partial(call, *pair) for pair in enumerate(items)), threads=REQUESTS)
+    return [results[index] for index in range(len(results))]
 
 
 class MemoryBudget:
