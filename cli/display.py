@@ -29,6 +29,7 @@ _DOING = {
     "load": "Reading the checkpoint",
     "config": "Choosing the class and its config",
     "waiting": "Waiting for another run at the same OUT",
+    "download": "Downloading the weights",
     "remap": "Writing the weights",
     "tokenizer": "Writing the tokenizer and the record",
     "parity": "Proving parity",

@@ -1,6 +1,7 @@
 """The one door: every place notes here what it looks for and what it reads."""
 
 import hashlib
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from unshard.containers.blob import Scratch
 from unshard.containers.store import Found, Store
 from unshard.errors import Refusal
+from unshard.workers import each
 
 
 class Inputs:
@@ -41,9 +43,11 @@ class Inputs:
     def require_unchanged(self) -> None:
         """A file that has gone since it was read does no harm: trainers delete old saves."""
         for store, stamps in self._stamps.items():
-            present = store.without_cache()
-            for path, stamp in stamps.items():
-                if stamp and (found := present.find(path)) and found.stamp != stamp:
+            paths, present = [path for path in stamps if stamps[path]], store.without_cache()
+            by_folder = {posixpath.dirname(path): path for path in paths}
+            each(present.find, by_folder.values(), are_requests=store.is_distant)  # to list them
+            for path in paths:
+                if (found := present.find(path)) and found.stamp != stamps[path]:
                     raise Refusal(
                         f"{found.blob.name} changed while it was being read. Let the save finish."
                     )

@@ -14,6 +14,8 @@ from unshard.errors import Refusal, UsageError
 from unshard.privacy import has_unescaped_password, without_credentials
 
 LFS_POINTER = b"version https://git-lfs"
+# Beside one of these files, a folder with a dotted name is a zarr array.
+_BESIDE_ARRAYS = frozenset({"checkpoint", "metadata.json", "_METADATA"})
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +44,10 @@ class Place:
         return self.store.address(self.path)
 
     @property
+    def is_distant(self) -> bool:
+        return self.store.is_distant
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.path)
 
@@ -66,13 +72,16 @@ class Place:
     def names(self) -> list[str]:
         return sorted(self._names() or [])
 
-    def walk(self, depth: int = 6) -> Iterator[tuple[str, Found]]:
+    def walk(self, depth: int = 6, with_arrays: bool = True) -> Iterator[tuple[str, Found]]:
         """This file, or those in this folder, with their paths."""
         if found := self.find():
             yield self.path, found
         elif depth:
-            for name in self.names():
-                yield from (self / name).walk(depth - 1)
+            names = self.names()
+            skips = not with_arrays and not _BESIDE_ARRAYS.isdisjoint(names)
+            for name in names:
+                is_array = skips and "." in name and not (self / name).is_file()
+                yield from (self / name).walk(0 if is_array else depth - 1, with_arrays)
 
     def blob(self) -> Blob:
         found = self.find()

@@ -13,10 +13,13 @@ from typing import Any
 import fsspec
 
 from unshard.containers.blob import Blob
+from unshard.containers.distant import DistantFile
 from unshard.containers.store import Found, Store
 from unshard.errors import Refusal, UnshardError, UsageError
 from unshard.privacy import without_credentials
+from unshard.workers import REQUESTS
 
+PART_BYTES, MOST_PARTS = 8 << 20, 9000
 Entry = dict[str, Any]
 # Each file system has its own names for these.
 _VERSIONS = ("ETag", "etag", "generation", "blob_id")
@@ -45,6 +48,8 @@ class Remote(Store):
     anything else the store is asked about that one name, and what it forbids counts as absent.
     """
 
+    is_distant = True
+
     def __init__(self, address: str) -> None:
         parts = re.fullmatch(r"(.*?://[^/]*)(.*?)/*(::\w+://.*)?", address, re.DOTALL)
         assert parts is not None
@@ -67,7 +72,9 @@ class Remote(Store):
             return None
         name, modified = without_credentials(self.address(path)), _modified(entry)
         version = next(filter(None, map(entry.get, _VERSIONS)), modified)
-        blob = Blob(name, _Object(self._filesystem, self._key(path), name), 0, entry["size"])
+        blob = Blob(
+            name, _Object(self._filesystem, self._key(path), name, entry["size"]), 0, entry["size"]
+        )
         return Found(blob, f"{entry['size']}:{version}", modified)
 
     def names(self, path: str) -> list[str] | None:
@@ -82,8 +89,11 @@ class Remote(Store):
             return None
 
     def upload(self, file: Path, path: str) -> None:
+        # s3fs holds all the parts that are on their way, and would make them 50 MB each.
+        size = max(PART_BYTES, file.stat().st_size // MOST_PARTS)
+        parts = {"chunksize": size} if self._origin.startswith("s3") else {}
         with reaching(self.address(path)):
-            self._filesystem.put_file(str(file), self._key(path))
+            self._filesystem.put_file(str(file), self._key(path), **parts)
 
     def delete(self, path: str) -> None:
         with reaching(self.address(path)), suppress(FileNotFoundError):
@@ -129,20 +139,19 @@ class Remote(Store):
         return str(self._filesystem._strip_protocol(self._origin + path)).rstrip("/")
 
 
-class _Object:
-    def __init__(self, filesystem: Any, key: str, name: str) -> None:
+class _Object(DistantFile):
+    def __init__(self, filesystem: Any, key: str, name: str, size: int) -> None:
+        super().__init__(size)
         self._filesystem = filesystem
         self._key = key
         self._name = name
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
+    def fetch(self, offset: int, size: int) -> bytes:
         with reaching(self._name):
             try:
-                data = self._filesystem.cat_file(self._key, start=offset, end=offset + len(buffer))
+                return bytes(self._filesystem.cat_file(self._key, start=offset, end=offset + size))
             except FileNotFoundError:
                 raise Refusal(f"{self._name} was deleted while it was being read.") from None
-        buffer[: len(data)] = data
-        return len(data)
 
 
 def _open_filesystem(address: str) -> Any:
@@ -153,8 +162,12 @@ def _open_filesystem(address: str) -> Any:
         advice = ' From the unshard folder: pip install ".[s3]"' if protocol == "s3" else ""
         raise UsageError(f"Cannot open {protocol}:// addresses. {error}.{advice}") from None
     # A fresh instance without a listing cache: a watcher must see new steps.
+    options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
+    if protocol in ("s3", "s3a"):  # by default it holds ten connections
+        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": REQUESTS} | given
     with reaching(address):
-        return fsspec.core.url_to_fs(address, skip_instance_cache=True, use_listings_cache=False)[0]
+        return fsspec.core.url_to_fs(address, **options)[0]
 
 
 def _modified(entry: Entry) -> float:

@@ -27,6 +27,7 @@ class Store(ABC):
     """Paths are absolute, with slashes."""
 
     is_archive = False
+    is_distant = False  # each question is a request
 
     @abstractmethod
     def find(self, path: str) -> Found | None:

@@ -3,6 +3,7 @@
 import struct
 import zipfile
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from isal import isal_zlib
@@ -14,6 +15,7 @@ from unshard.containers.unpickle import unpickle
 from unshard.errors import Refusal, damage, parsing
 
 MAGIC = b"PK\x03\x04"
+_HAS_DESCRIPTOR = 8  # a member's flag
 OLD_MAGIC = b"\x80\x02\x8a\x0al"
 _STORAGE_DTYPES = {
     "Float": "float32",
@@ -93,6 +95,7 @@ class _Archive:
                 ) from None
             raise damage(blob.name, "it is cut off, or not a torch file") from None
         self._members = {member.filename.partition("/")[2]: member for member in members}
+        self._following = dict(pairwise(sorted(member.header_offset for member in members)))
         self._storages: dict[str, Storage] = {}
         # torch can be told to write no checksums, and then writes zero for all.
         self._has_checksums = any(member.CRC for member in members)
@@ -115,9 +118,22 @@ class _Archive:
             raise damage(self.blob.name, f"its member {name} is missing")
         if member.compress_type != zipfile.ZIP_STORED:
             raise Refusal(f"{self.blob.name} was zipped again. Use the file that torch wrote.")
-        header = self.blob.read(member.header_offset, 30)
-        if header[:4] != MAGIC:
-            raise damage(self.blob.name, f"its member {name} has no header")
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
+        start = self._start_by_torchs_rule(member) or self._start_by_header(member)
         blob = self.blob.part(start, member.file_size, f"{self.blob.name} (member {name})")
         return Storage(blob, member.CRC if self._has_checksums else None)
+
+    def _start_by_torchs_rule(self, member: zipfile.ZipInfo) -> int | None:
+        """torch pads its data to 64 bytes, and puts a descriptor between it and the next member.
+        That spares a request for each tensor, and the checksum will show that it was right."""
+        following = self._following.get(member.header_offset)
+        if not (following and member.flag_bits & _HAS_DESCRIPTOR and self._has_checksums):
+            return None
+        starts = (following - descriptor - member.file_size for descriptor in (16, 24))
+        earliest = member.header_offset + 30 + len(member.filename)
+        return next((at for at in starts if at % 64 == 0 and 0 <= at - earliest < 128), None)
+
+    def _start_by_header(self, member: zipfile.ZipInfo) -> int:
+        header = self.blob.read(member.header_offset, 30)
+        if header[:4] != MAGIC:
+            raise damage(self.blob.name, f"its member {member.filename} has no header")
+        return member.header_offset + 30 + int(sum(struct.unpack("<HH", header[26:])))

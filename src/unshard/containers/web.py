@@ -19,10 +19,12 @@ import requests
 
 from unshard.containers import limits
 from unshard.containers.blob import Blob, Scratch
+from unshard.containers.distant import DistantFile
 from unshard.containers.remote import reaching
 from unshard.containers.store import Found, Store
 from unshard.errors import Refusal
 from unshard.privacy import without_credentials
+from unshard.workers import REQUESTS
 
 TIMEOUT_SECONDS = 60
 _ABSENT = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
@@ -32,6 +34,8 @@ _LINK = re.compile(r"""href=["']([^"'?#]+)["']""", re.IGNORECASE)
 
 
 class Web(Store):
+    is_distant = True
+
     def __init__(self, address: str, scratch: Scratch) -> None:
         with reaching(address):
             self._url = urlsplit(address)
@@ -39,6 +43,8 @@ class Web(Store):
         self.scratch = scratch
         self._session = requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=REQUESTS))
         self._found: dict[str, Found | None] = {}
         self._names: dict[str, list[str] | None] = {}
 
@@ -93,34 +99,31 @@ class Web(Store):
         )
 
 
-class _WebFile:
+class _WebFile(DistantFile):
     """From a server that ignores ranges, it is downloaded once, into the scratch file."""
 
     def __init__(self, web: Web, path: str, size: int) -> None:
         self._web = web
         self._path = path
-        self._size = size
+        super().__init__(size)
         self._start: int | None = None
         self._lock = threading.Lock()
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
+    def fetch(self, offset: int, size: int) -> bytes:
         if self._start is None:
-            with self._web.get(
-                self._path, Range=f"bytes={offset}-{offset + len(buffer) - 1}"
-            ) as answer:
+            with self._web.get(self._path, Range=f"bytes={offset}-{offset + size - 1}") as answer:
                 if not answer.ok:
                     raise Refusal(f"{answer.url} was deleted while it was being read.")
                 if answer.status_code == HTTPStatus.PARTIAL_CONTENT:
-                    buffer[: len(answer.content)] = answer.content
-                    return len(answer.content)
+                    return answer.content
                 with self._lock:
                     self._start = self._download(answer) if self._start is None else self._start
-        return self._web.scratch.read_into(self._start + offset, buffer)
+        return Blob(self._path, self._web.scratch, self._start, self.size).read(offset, size)
 
     def _download(self, answer: requests.Response) -> int:
-        if int(answer.headers["Content-Length"]) != self._size:
+        if int(answer.headers["Content-Length"]) != self.size:
             raise Refusal(f"{answer.url} changed while it was being read. Let the save finish.")
-        start = position = self._web.scratch.reserve(self._size)
+        start = position = self._web.scratch.reserve(self.size)
         for block in answer.iter_content(4 << 20):
             self._web.scratch.write(position, block)
             position += len(block)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from itertools import product
 
 from unshard.containers import dtypes, limits
@@ -9,8 +10,16 @@ from unshard.containers.place import Place
 from unshard.containers.storage import PackedStorage, Storage
 from unshard.containers.tensor import Tensor, checked_chunk, row_major
 from unshard.errors import Refusal, damage, parsing
+from unshard.workers import each
 
 _DTYPES = {"<f4": "float32", "<f2": "float16", "<f8": "float64", "<u2": "uint16"}
+
+
+def open_arrays(folders: Mapping[str, Place]) -> dict[str, Tensor]:
+    """By their names."""
+    are_requests = any(folder.is_distant for folder in folders.values())
+    arrays = each(lambda name: open_array(folders[name], name), folders, are_requests)
+    return dict(zip(folders, arrays, strict=True))
 
 
 def open_array(folder: Place, name: str) -> Tensor:

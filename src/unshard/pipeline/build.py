@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import unshard
-from unshard.pipeline import identity, progress, proof, record
+from unshard.pipeline import progress, proof, record
 from unshard.pipeline.contents import Contents
 from unshard.pipeline.destination import Destination
 from unshard.pipeline.out import Out
@@ -43,13 +43,14 @@ def write_shards(planned: Planned, shards: list[Shard], workspace: Workspace) ->
     by_file, written = {shard.file: shard for shard in shards}, {}
 
     def finished(file: str, checksum: int) -> None:
-        workspace.mark_finished(file, identity.recipe([by_file[file]]), checksum)
+        workspace.mark_finished(file, by_file[file].recipe, checksum)
         written[file] = checksum
 
     def advance(done: int) -> None:
         progress.advance("remap", done / total)
 
     total = max(1, sum(shard.size for shard in shards))
+    planned.download(spare_bytes=total)
     writer.write_shards(shards, workspace.model, finished, advance, not planned.options.no_parity)
     return written
 

@@ -6,6 +6,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from unshard.containers.inputs import Inputs
@@ -16,6 +17,7 @@ from unshard.pipeline import record
 from unshard.pipeline.contents import UNFINISHED, WORKSPACE_INSIDE, Contents
 from unshard.pipeline.files import sync
 from unshard.pipeline.workspace import Workspace
+from unshard.workers import run_all
 
 LAST = ("config.json", ADAPTER_CONFIG)  # a folder without one does not load
 
@@ -24,19 +26,24 @@ class Destination(ABC):
     address: str
     workspace_root: Path
     failed_report: Path
+    puts_at_once = 1
 
     def contents(self) -> Contents:
         return Contents.read(open_place(self.address))
 
     def publish(self, workspace: Workspace, names: list[str], old: Contents) -> None:
         """File by file. Meanwhile the folder does not load, and is marked as ours to finish."""
-        new = sorted(set(names) - old.foreign, key=lambda name: (name in LAST, name))
+        new = sorted(set(names) - old.foreign)
         record.write_json(workspace.mark, {"files": sorted({*old.ours, *new})})
         self._put(workspace.mark, UNFINISHED)
         for name in (*(set(LAST) - old.foreign), *old.ours - {UNFINISHED, *new}):
             self._delete(name)
-        for name in new:
-            self._put(workspace.model / name, name)
+        puts = {name: partial(self._put, workspace.model / name, name) for name in new}
+        for is_last in (False, True):
+            run_all(
+                (put for name, put in puts.items() if (name in LAST) == is_last),
+                threads=self.puts_at_once,
+            )
         self._delete(UNFINISHED)
 
     @abstractmethod
@@ -109,6 +116,8 @@ class Folder(Destination):
 
 class Bucket(Destination):
     """The model is built and proven on the local disk, then uploaded."""
+
+    puts_at_once = 3  # each in ten parts at a time
 
     def __init__(self, address: str, folder: Path) -> None:
         from unshard.containers.remote import Remote

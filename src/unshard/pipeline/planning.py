@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from isal import isal_zlib
 
+from unshard.containers import distant
 from unshard.containers.inputs import Inputs
 from unshard.containers.place import Place, open_place
 from unshard.errors import Causes, Refusal
@@ -76,6 +77,30 @@ class Planned(Loaded):
             base=_with_step(self.base) if self.base else None,
             is_adapter=bool(target.peft),
         )
+
+    def download(self, spare_bytes: int = 0) -> None:
+        """Brings what the plan reads of a distant source onto the disk, if there is room."""
+        inventory, plan = self.checkpoint.inventory, self.target.plan
+        if not any(
+            place.is_distant for place in (self.source, self.base and self.base.place) if place
+        ):
+            return
+        unused = () if self.target.peft else plan.unused
+        names = {
+            t.name
+            for role, p in inventory.parameters.items()
+            if role not in unused
+            for t in p.pieces
+        }
+        left_out = {t.name for role in unused for t in inventory.parameters[role].pieces} - names
+        blobs = (blob for t in inventory.stored if t.name not in left_out for blob in t.extents())
+        with progress.step("download"):
+            tell = partial(progress.advance, "download")
+            distant.download(blobs, self.source.inputs.scratch, spare_bytes, tell)
+
+    @cached_property
+    def key_mapping(self) -> list[manifests.Row]:
+        return manifests.key_mapping(self.checkpoint.inventory, self.target.plan)
 
     def source_manifest(self) -> Iterator[manifests.Row]:
         return manifests.source_manifest(self.checkpoint.inventory, self.target.plan)

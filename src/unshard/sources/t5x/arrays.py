@@ -9,6 +9,7 @@ from unshard.containers.flax_msgpack import InlineArray
 from unshard.containers.place import Place
 from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal, damage, parsing
+from unshard.workers import each
 
 _PLACEHOLDER = "PLACEHOLDER://"
 
@@ -22,8 +23,9 @@ def from_msgpack(file: Place) -> tuple[dict[str, Tensor], int | None]:
         state = tree.get("optimizer", tree)
         if "target" not in state:
             raise Refusal(f"{file} holds no `target` tree, so it is not a T5X checkpoint.")
-        leaves = _leaves(state["target"], "target")
-        arrays = {name: _open_leaf(name, leaf, file.parent) for name, leaf in leaves}
+        leaves = dict(_leaves(state["target"], "target"))
+        opened = each(lambda n: _open_leaf(n, leaves[n], file.parent), leaves, file.is_distant)
+        arrays = dict(zip(leaves, opened, strict=True))
         step = state.get("state", {}).get("step")
         if isinstance(step, InlineArray):
             step = int.from_bytes(step.pieces[0].read(), "little") if "int" in step.dtype else None
@@ -39,7 +41,7 @@ def from_ocdbt(state: Place) -> dict[str, Tensor]:
         names = [".".join(str(part["key"]) for part in path) for path in paths]
     has_database = any(name.startswith(("ocdbt.", ocdbt.MANIFEST)) for name in state.names())
     folder = ocdbt.open_database(state, "target.") if has_database else state
-    return {n: zarr.open_array(folder / n, n) for n in names if n.startswith("target.")}
+    return zarr.open_arrays({n: folder / n for n in names if n.startswith("target.")})
 
 
 def _leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
