@@ -54,17 +54,7 @@ def _each(tensors: list[Tensor], unread: Container[Storage] = ()) -> list[str]:
 
 
 def recipe(shards: Iterable[Shard]) -> str:
-    """How each byte of these files comes about. Equal recipes give equal files."""
-    digest = hashlib.sha256()
-    for shard in shards:
-        digest.update(shard.header)
-        for _, output in shard.outputs:
-            folds = [
-                (len(rows), float(b.scale), float(b.shift)) for rows, b in output.placed_bands()
-            ]
-            chunks = list(map(Chunk.describe, output.tensor.chunks))
-            digest.update(json.dumps([output.tensor.dtype, folds, chunks]).encode())
-    return digest.hexdigest()
+    return _digest([shard.recipe for shard in shards])
 
 
 def _digest(value: object) -> str:

@@ -30,7 +30,7 @@ class Subject:
 
     @staticmethod
     def of(planned: Planned, name: str | None) -> "Subject":
-        return Subject(name, planned.description, planned.origins, planned.target_manifest())
+        return Subject(name, planned.description, planned.origins, planned.key_mapping)
 
 
 def write_report(file: Path, subject: Subject, verdict: Verdict) -> None:

@@ -1,5 +1,6 @@
 """The two tables that account for every tensor: what was stored, and what is written."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from unshard.weights.plan import Plan
 
 Row = dict[str, Any]
 ROLE_SEPARATOR = " + "  # between those of an output that joins several
+_NUMBER = re.compile(r"(?<=[._])\d+(?=[./])")
 
 
 def source_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
@@ -31,6 +33,20 @@ def source_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:
         yield row(copy.name, "", 0, copy.dtype, copy.shape, f"a copy of {kept.name}")
     for key, why in inventory.dropped.items():
         yield row(key, "", 0, "", (), why)
+
+
+def key_mapping(inventory: Inventory, plan: Plan) -> list[Row]:
+    """For people: one row for the tensors that differ only in the numbers in their names."""
+    alike: dict[tuple[object, ...], Row] = {}
+    for output in plan.outputs:
+        key, source = (_NUMBER.sub("*", n) for n in (output.rule.target, output.tensor.name))
+        how = output.rule.expression.describe(inventory.parameters)
+        if row := alike.get(kind := (key, output.shape, source, how)):
+            row |= {"key": key, "source_key": source, "count": row["count"] + 1}
+        else:
+            names = {"key": output.rule.target, "source_key": output.tensor.name}
+            alike[kind] = names | {"count": 1, "shape": list(output.shape), "how": how}
+    return list(alike.values())
 
 
 def target_manifest(inventory: Inventory, plan: Plan) -> Iterator[Row]:

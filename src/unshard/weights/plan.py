@@ -1,16 +1,18 @@
 """The plan: every output tensor with its source, dtype, file and offset. It reads no weights."""
 
+import hashlib
 import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from unshard.containers import dtypes
 from unshard.containers.computed import flattened
 from unshard.containers.model_folder import ADAPTER_WEIGHTS
 from unshard.containers.storage import Storage
-from unshard.containers.tensor import Shape, Tensor, concatenate
+from unshard.containers.tensor import Chunk, Shape, Tensor, concatenate
 from unshard.errors import Causes, some
 from unshard.sources.checkpoint import Inventory
 from unshard.sources.roles import Arrangement, Role
@@ -56,6 +58,10 @@ class Output:
     def nbytes(self) -> int:
         return self.size * dtypes.itemsize(self.dtype)
 
+    def describe(self) -> list[object]:
+        folds = [(b.tensor.shape[0], float(b.scale), float(b.shift)) for b in self.folded_bands]
+        return [self.tensor.dtype, folds, list(map(Chunk.describe, self.tensor.chunks))]
+
     def placed_bands(self) -> Iterator[tuple[range, Band]]:
         start = 0
         for band in self.folded_bands or [Band(self.tensor, self.rule.expression.roles)]:
@@ -80,6 +86,15 @@ class Shard:
     outputs: list[tuple[int, Output]]  # each with its offset in the file
     size: int
 
+    @cached_property
+    def recipe(self) -> str:
+        """How each of its bytes comes about. Equal recipes give equal files."""
+        digest = hashlib.sha256(self.header)
+        for start in range(0, len(self.outputs), 1000):
+            some_outputs = self.outputs[start : start + 1000]
+            digest.update(json.dumps([output.describe() for _, output in some_outputs]).encode())
+        return digest.hexdigest()
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -95,11 +110,11 @@ class Plan:
     def nbytes(self) -> int:
         return sum(shard.size for shard in self.shards)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(output.size for output in self.outputs)
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         return _commonest(self.outputs)
 

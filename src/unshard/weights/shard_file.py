@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,28 +29,37 @@ class ShardFile:
         self._path = folder / shard.file
         self._finished = finished
         self._offsets = {output.rule.target: offset for offset, output in shard.outputs}
-        self._missing = {output.rule.target: output.nbytes for _, output in shard.outputs}
+        self._filled: Counter[str] = Counter()
         self._ledger = Ledger()
         self._lock = threading.Lock()
+        self._writing = threading.Lock()  # here a thread sleeps; at the kernel's lock it would spin
         self._descriptor: int | None = None
 
     def write(self, output: Output, row: int, column: int, values: Array) -> None:
         """Writes a box of the output that starts at (row, column), and spans any later axes."""
-        descriptor = self._open()
         pitch = output.nbytes // output.tensor.shape[0]
         cell = math.prod(values.shape[2:]) * values.itemsize
         start = self._offsets[output.rule.target] + row * pitch + column * cell
         data = values.reshape(-1).view(np.uint8).data
         width = len(data) // len(values)
         if width == pitch:
-            self._ledger.note(start, data)
-            write_at(descriptor, data, start)
-        else:
+            self._write_run(start, data)
+            return
+        with self._writing:
             for index in range(len(values)):
-                write_at(
-                    descriptor, data[index * width : (index + 1) * width], start + index * pitch
-                )
-        self._account(output, start, len(data), whole_rows=width == pitch)
+                row_data = data[index * width : (index + 1) * width]
+                write_at(self._open(), row_data, start + index * pitch)
+        name = output.rule.target
+        with self._lock:
+            self._filled[name] += len(data)
+            tensor_is_whole = self._filled[name] == output.nbytes
+        if tensor_is_whole:
+            self._write_back.start(self._open(), self._offsets[name], output.nbytes)
+        self._account(len(data))
+
+    def write_from(self, output: Output, data: memoryview) -> None:
+        """Whole outputs, starting with this one."""
+        self._write_run(self._offsets[output.rule.target], data)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -66,18 +76,17 @@ class ShardFile:
                 self.written = len(self._shard.header)
             return self._descriptor
 
-    def _account(self, output: Output, start: int, size: int, whole_rows: bool) -> None:
-        name = output.rule.target
-        if whole_rows and (start + size) // STRETCH_BYTES > start // STRETCH_BYTES:
+    def _write_run(self, start: int, data: memoryview) -> None:
+        self._ledger.note(start, data)
+        with self._writing:
+            write_at(self._open(), data, start)
+        if (start + len(data)) // STRETCH_BYTES > start // STRETCH_BYTES:
             # The stretch before the last, which other threads have by now filled.
             stretch = (start // STRETCH_BYTES - 1) * STRETCH_BYTES
             self._write_back.start(self._open(), stretch, STRETCH_BYTES)
-        elif not whole_rows:
-            with self._lock:
-                self._missing[name] -= size
-                tensor_is_whole = self._missing[name] == 0
-            if tensor_is_whole:
-                self._write_back.start(self._open(), self._offsets[name], output.nbytes)
+        self._account(len(data))
+
+    def _account(self, size: int) -> None:
         with self._lock:
             self.written += size
             file_is_whole = self.written == self._shard.size

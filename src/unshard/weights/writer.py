@@ -1,10 +1,10 @@
 """Carries out the plan: each source byte is read once, and each output byte written once."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import groupby, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,10 @@ from unshard.containers.tensor import Chunk, Tensor
 from unshard.weights import arithmetic
 from unshard.weights.plan import Output, Shard, storages_of
 from unshard.weights.shard_file import ShardFile
-from unshard.weights.workers import Job, MemoryBudget, run_all, without_blas_threads
+from unshard.workers import MOST_THREADS, Job, MemoryBudget, cores, run_all, without_blas_threads
 
 COPY_BYTES = 2 << 20  # a block stays in the cache from its read, through its checksum, to its write
+SMALL_BYTES = 16 << 10
 COMPUTE_BYTES = 1 << 20  # less, to leave room for intermediate results
 TRANSPOSE_BYTES = 32 << 20
 MEMORY_BYTES = 256 << 20  # for whole chunks and transposed bands, over all threads
@@ -49,7 +50,7 @@ def write_shards(
 
 def verify_source(shards: list[Shard]) -> None:
     """Settles the stored checksums. It reads only what the copy did not."""
-    run_all(storage.verify for storage in storages_of(shards))
+    run_all(storage.verify for storage in storages_of(shards) if not storage.is_verified)
 
 
 def unpack_source(shards: list[Shard]) -> None:
@@ -68,8 +69,34 @@ def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iter
     handed out to all the outputs that it feeds: with scanned layers, one for each layer."""
     budget = MemoryBudget(MEMORY_BYTES)
     packed: dict[PackedStorage, list[Placement]] = defaultdict(list)
-    for shard, file in zip(shards, files, strict=True):
-        for _, output in shard.outputs:
+    each = (_shard_jobs(*pair, packed, budget) for pair in zip(shards, files, strict=True))
+    # A file takes one write at a time, and a thread spends about half its time writing.
+    yield from _in_turns(each, max(1, min(cores(), MOST_THREADS) // 2))
+    for storage, placements in packed.items():
+        yield partial(_hand_out, storage, placements, budget, read_again)
+
+
+def _in_turns(queues: Iterator[Iterator[Job]], at_once: int) -> Iterator[Job]:
+    active = deque(islice(queues, at_once))
+    while active:
+        if job := next(active[0], None):
+            yield job
+            active.rotate(-1)
+        else:
+            active.popleft()
+            active.extend(islice(queues, 1))
+
+
+def _shard_jobs(
+    shard: Shard,
+    file: ShardFile,
+    packed: dict[PackedStorage, list[Placement]],
+    budget: MemoryBudget,
+) -> Iterator[Job]:
+    for is_small, alike in groupby((output for _, output in shard.outputs), _is_small):
+        while is_small and (run := list(islice(alike, COPY_BYTES // SMALL_BYTES))):
+            yield partial(_fetch_whole, file, run)
+        for output in alike:
             chunks = output.tensor.chunks
             storages = [chunk.storage for chunk in chunks]
             small = [s for s in storages if isinstance(s, PackedStorage) and s.fits_in_memory]
@@ -81,8 +108,17 @@ def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iter
             else:
                 for rows, block in output.tensor.blocks(_block_elements(output)):
                     yield partial(_fetch, file, output, rows.start, block)
-    for storage, placements in packed.items():
-        yield partial(_hand_out, storage, placements, budget, read_again)
+
+
+def _is_small(output: Output) -> bool:
+    chunks = output.tensor.chunks
+    return output.nbytes <= SMALL_BYTES and not isinstance(chunks[0].storage, PackedStorage)
+
+
+def _fetch_whole(file: ShardFile, outputs: list[Output]) -> None:
+    """Neighbours in the file, with one write."""
+    values = (arithmetic.compute(output, 0, output.tensor.read()) for output in outputs)
+    file.write_from(outputs[0], memoryview(b"".join(each.tobytes() for each in values)))
 
 
 def _interleaves(tensor: Tensor) -> bool:
