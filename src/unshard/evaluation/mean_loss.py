@@ -14,6 +14,7 @@ from unshard.evaluation.pieces import Cutter
 from unshard.evaluation.result import Evaluation
 from unshard.evaluation.scoring import Scorer
 from unshard.evaluation.text import Text
+from unshard.parity import read_ahead
 from unshard.parity.candidate import Candidate
 from unshard.parity.torch_state import choose_device, plain_float32
 
@@ -28,7 +29,7 @@ def measure(
     progress: Callable[[float], None],
 ) -> Evaluation:
     device = choose_device(device_name)
-    with plain_float32(device):
+    with plain_float32(device), read_ahead.pool():
         candidate = Candidate(config, tensors, device, adapter_config)
         _require_predicting(candidate)
         tokenizer = _tokenizer(tokenizer_folder)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
+from torch.nn import functional
+
+from unshard.parity import read_ahead
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
 
 BLOCK_ELEMENTS = 1 << 20
 MANY_TOKENS = 256  # from here on the arithmetic counts, and it wants larger blocks
+T = TypeVar("T")
 Adjust = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -22,10 +26,21 @@ def unchanged(values: torch.Tensor) -> torch.Tensor:
 
 
 def load(stored: Tensor, device: torch.device) -> torch.Tensor:
-    values = torch.from_numpy(stored.read())
-    if stored.dtype == "bfloat16":
-        values = values.view(torch.bfloat16)
-    return values.to(device).to(torch.get_default_dtype())
+    return _as_stored(stored, device).to(torch.get_default_dtype())
+
+
+def _as_stored(stored: Tensor, device: torch.device) -> torch.Tensor:
+    dtype = getattr(torch, stored.dtype)
+    if device.type != "cuda":
+        return torch.from_numpy(stored.read()).view(dtype)
+    # From pinned memory and on a stream of its own, the upload runs beside the arithmetic.
+    pinned = torch.empty(stored.nbytes, dtype=torch.uint8, pin_memory=True)
+    stored.read(into=pinned.numpy())
+    with torch.cuda.stream(copying := torch.cuda.Stream(device)):
+        values = pinned.to(device, non_blocking=True)
+    torch.cuda.current_stream(device).wait_stream(copying)
+    values.record_stream(torch.cuda.current_stream(device))
+    return values.view(dtype).view(stored.shape)
 
 
 def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -38,16 +53,14 @@ def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def times_transposed(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.Tensor:
     """x Wᵀ, for a matrix stored as [out, in]."""
-    if len(tokens := x.reshape(-1, x.shape[-1])) >= MANY_TOKENS:
-        result = x.new_empty(len(tokens), stored.shape[0])
-        for rows, block in stored.blocks(8 * BLOCK_ELEMENTS):
-            torch.mm(tokens, adjust(load(block, x.device)).T, out=result[:, rows])
-        return result.view(*x.shape[:-1], -1)
-    inputs = tokens.T.contiguous()
-    result = x.new_empty(stored.shape[0], inputs.shape[1])
-    for rows, block in stored.blocks(BLOCK_ELEMENTS):
-        torch.mm(adjust(load(block, x.device)), inputs, out=result[rows])
-    return result.T.reshape(*x.shape[:-1], -1).contiguous()
+    tokens = x.reshape(-1, x.shape[-1])
+    result, product = x.new_empty(len(tokens), stored.shape[0]), _multiplier(tokens, stored)
+
+    def fill(rows: slice, weights: torch.Tensor) -> None:
+        result[:, rows] = product(adjust(weights))
+
+    list(_each_block(fill, stored, tokens))
+    return result.view(*x.shape[:-1], stored.shape[0])
 
 
 def times(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.Tensor:
@@ -58,10 +71,37 @@ def times(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.
         return torch.cat([times(x, strip, adjust) for strip in strips], -1)
     inputs = x.reshape(-1, stored.shape[0], x.shape[-1] // stored.shape[0])
     result = x.new_zeros(len(inputs), math.prod(stored.shape) // x.shape[-1])
-    for rows, block in stored.blocks(BLOCK_ELEMENTS):
-        weights = adjust(load(block, x.device)).reshape(-1, result.shape[1])
-        result.addmm_(inputs[:, rows].flatten(1), weights)
+
+    def part(rows: slice, weights: torch.Tensor) -> torch.Tensor:
+        return inputs[:, rows].flatten(1) @ adjust(weights).reshape(-1, result.shape[1])
+
+    for addend in _each_block(part, stored, inputs):
+        result.add_(addend)
     return result.reshape(*x.shape[:-1], -1)
+
+
+def _multiplier(tokens: torch.Tensor, stored: Tensor) -> Adjust:
+    """On AMD's processors, oneDNN is twice as fast as torch's default, and more with few tokens."""
+    is_suited = tokens.is_cpu and tokens.dtype == torch.float32 and tokens.numel()
+    if is_suited and torch.backends.mkldnn.is_available() and stored.nbytes > BLOCK_ELEMENTS // 4:
+        packed = tokens.to_mkldnn()
+        return lambda weights: functional.linear(packed, weights).to_dense()
+    return lambda weights: tokens @ weights.T
+
+
+def _each_block(
+    use: Callable[[slice, torch.Tensor], T], stored: Tensor, tokens: torch.Tensor
+) -> Iterator[T]:
+    """With few tokens, all the work is done on the pool. With many, it only reads ahead."""
+    device = tokens.device
+    if len(tokens) >= MANY_TOKENS:
+        blocks, ahead = stored.blocks(8 * BLOCK_ELEMENTS), 0 if tokens.is_cuda else 2
+        read = read_ahead.in_order(lambda b: (b[0], _as_stored(b[1], device)), blocks, ahead)
+        return (use(rows, values.to(torch.get_default_dtype())) for rows, values in read)
+    largest = BLOCK_ELEMENTS * (4 if tokens.is_cuda else 1)
+    share = math.prod(stored.shape) // read_ahead.threads() + stored.shape[-1]
+    blocks = stored.blocks(min(largest, max(share, largest // 4)))
+    return read_ahead.in_order(lambda block: use(block[0], load(block[1], device)), blocks)
 
 
 def first_non_finite(tensors: Iterable[Tensor]) -> str | None:

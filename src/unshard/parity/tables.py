@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from unshard.parity import anatomy
+from unshard.parity import anatomy, read_ahead
 from unshard.parity.comparison import Comparison
 from unshard.parity.measure import relative_error
 from unshard.parity.streaming import BLOCK_ELEMENTS
@@ -47,10 +47,12 @@ def _rows(table: torch.Tensor, scale: float, ids: torch.Tensor) -> torch.Tensor:
 
 def _every_row(comparison: Comparison, found: Table, wanted: Table, rows: int) -> list[float]:
     step = max(1, BLOCK_ELEMENTS // 4 // comparison.reference.model.hidden)
-    errors = []
-    for ids in torch.arange(rows, device=comparison.device).split(step):
-        pair = found(ids), wanted(ids)
-        errors.append(
-            0.0 if torch.equal(*pair) and pair[0].sum().isfinite() else relative_error(*pair)
-        )
-    return errors
+
+    def error(ids: torch.Tensor) -> float:
+        with torch.no_grad():
+            pair = found(ids), wanted(ids)
+        return 0.0 if torch.equal(*pair) and pair[0].sum().isfinite() else relative_error(*pair)
+
+    return list(
+        read_ahead.in_order(error, torch.arange(rows, device=comparison.device).split(step))
+    )

@@ -1,5 +1,6 @@
 """The gate runs in the caller's process. It neither depends on torch's state nor changes it."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from unshard.errors import UsageError
+
+_one_at_a_time = threading.RLock()  # these settings hold for all threads of a process
 
 
 def choose_device(name: str) -> torch.device:
@@ -23,12 +26,15 @@ def choose_device(name: str) -> torch.device:
 @contextmanager
 def plain_float32(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
+        stack.enter_context(_one_at_a_time)
         stack.enter_context(_full_precision())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         for kind in {"cpu", device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
+        if device.type == "cuda":  # the one that the pool's threads use
+            stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
         if torch.get_default_device().type != "cpu":  # this slows every call, so only if needed
             stack.enter_context(torch.device("cpu"))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshard.parity import read_ahead
 from unshard.parity.anatomy import unwrapped
 from unshard.parity.branch import Branch, Context, normalize
 from unshard.parity.comparison import Comparison
@@ -163,10 +164,14 @@ class ExpertsBranch(Branch[Experts], op=Experts):
             more = tokens.flatten(0, 1), forced, whole
             return tuple(torch.cat(pair) for pair in zip(arguments, more, strict=True))
 
+        def error_of_one(expert: tuple[int, torch.Tensor, torch.Tensor]) -> float:
+            number, tokens, found = expert
+            return relative_error(found, self._expert(number, tokens))
+
         def take_them_off(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
             results = output[-2 * count :].unflatten(0, (-1, 2))
             each = zip(numbers.tolist(), added["tokens"], results, strict=True)
-            errors = torch.tensor([relative_error(out, self._expert(e, x)) for e, x, out in each])
+            errors = torch.tensor(list(read_ahead.in_order(error_of_one, each)))
             worst = int(errors.argmax())
             probe = f"every expert, of which {worst} differs most"
             comparison.record(self.owner, probe, float(errors[worst]))

@@ -1,0 +1,60 @@
+"""A pool that takes a tensor's blocks side by side, and ahead of whoever uses the results."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+from unshard.workers import MOST_THREADS, cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+
+
+def threads() -> int:
+    return min(cores(), MOST_THREADS) if _pool.get() else 1
+
+
+@contextmanager
+def pool() -> Iterator[None]:
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as executor:
+        token = _pool.set(executor)
+        try:
+            yield
+        finally:
+            _pool.reset(token)
+
+
+@contextmanager
+def in_place_of_torchs_threads() -> Iterator[None]:
+    """With few tokens, a core does best to read, widen and multiply a block all by itself."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with pool():
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Iterator[R]:
+    """At most `ahead` results wait, by default two for each thread."""
+    executor, items = _pool.get(), list(items)
+    if not executor or len(items) < 2:
+        yield from map(work, items)
+        return
+    waiting: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            waiting.append(executor.submit(work, item))
+            if len(waiting) > (ahead or 2 * threads()):
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        wait([future for future in waiting if not future.cancel()])
