@@ -13,6 +13,7 @@ from unshard.errors import outcome_of
 from unshard.flows import cluster, events
 from unshard.flows.discreet import flow
 from unshard.flows.log import say
+from unshard.pipeline.build import write_shards
 from unshard.pipeline.conversion import Steps
 from unshard.pipeline.out import OwnFolder
 from unshard.pipeline.params import Params
@@ -82,12 +83,15 @@ def _through_tasks(
     text = params.text(name)
     open_store(params).require_usable()
     destination = params.resolve(out) if out else OwnFolder(params.folder / "models", name)
+    workers = cluster.Workers.of_this_flow()
     tasks = Steps(
         load=chained(load),
         plan=chained(synthesize_config),
-        remap=partial(chained(remap_weights), write=cluster.shard_writer()),
+        remap=partial(
+            chained(remap_weights), write=workers.write_shards if workers else write_shards
+        ),
         finish=chained(export_tokenizer),
-        prove=chained(check_parity),
+        prove=partial(chained(check_parity), spread=workers.check_layers if workers else None),
         evaluate=partial(chained(evaluate), name=name, params=params),
         publish=partial(chained(register), name=name, params=params, caller=caller),
     )

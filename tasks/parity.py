@@ -1,18 +1,22 @@
 """Step 5: the gate."""
 
+from collections.abc import Callable
+from functools import partial
+
 from unshard.errors import ParityFailure
 from unshard.parity.verdict import PROOFS, Verdict
-from unshard.pipeline import release
+from unshard.pipeline import proof, release
 from unshard.pipeline.build import Built
 from unshard.pipeline.release import Proven
 from unshard.tasks.common import progress_bar, show_table, show_text, step
 
 
 @step("parity")
-def check_parity(built: Built) -> Proven:
+def check_parity(built: Built, spread: Callable[..., list[Verdict]] | None) -> Proven:
+    elsewhere = partial(spread, built.out.workspace) if spread else None
     try:
         with progress_bar("parity"):
-            proven = release.prove(built)
+            proven = release.prove(built, partial(proof.judge, elsewhere=elsewhere))
     except ParityFailure as failure:
         show_text("parity-verdict", "Parity failed", str(failure))
         raise

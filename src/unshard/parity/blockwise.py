@@ -9,7 +9,7 @@ by itself, for the end-to-end comparison.
 
 import math
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,10 @@ def make_inputs(comparison: Comparison, tokens: int) -> Inputs:
 
 
 class BlockwisePass:
-    def __init__(self, comparison: Comparison, inputs: Inputs) -> None:
+    def __init__(self, comparison: Comparison, inputs: Inputs, branches: list[Branch[Any]]) -> None:
+        """Blocks besides `branches` are muted. With some but not all, so is the head."""
+        self._branches = branches
+        self._owners = {branch.owner for branch in branches}
         self._comparison = comparison
         self._inputs = inputs
         self._reference = comparison.reference
@@ -62,16 +65,29 @@ class BlockwisePass:
         self._failed: list[Branch[Any]] = []
 
     def run(self, progress: Callable[[float], None]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The prompt's result from the candidate and from the reference, each on its own."""
+        """The prompt's result from the candidate and from the reference, each on its own.
+
+        It means something only if no block is muted.
+        """
         comparison, reference = self._comparison, self._reference
         self._progress = progress
-        found, wanted = self._through_candidate(reference.branches), self._memory
-        if reference.model.head:
+        is_whole = len(self._branches) == len(reference.branches)
+        has_head = reference.model.head and (is_whole or not self._branches)
+        candidate, blocks = comparison.candidate, comparison.anatomy.blocks
+        working = [module for owner in self._owners for module in blocks[owner]]
+        working += [candidate.model.get_output_embeddings()] if has_head else []
+        with nullcontext() if is_whole else candidate.muted_but_for(working):
+            found = self._through_candidate(self._branches)
+        wanted = self._memory if self._memory is not None else self._given[Owner("decoder")]
+        if has_head:
             last = reference.final_norm("decoder", self._given[Owner("decoder")])
             found, wanted = (x[..., : comparison.rows] for x in (found, reference.head(last)))
             self._compare(anatomy.HEAD, found, wanted)
-        assert wanted is not None
-        results = found[_PROMPT, self._real], wanted[_ALONE, self._real]
+        results = (
+            (found[_PROMPT, self._real], wanted[_ALONE, self._real])
+            if is_whole
+            else (found, wanted)
+        )
         if self._failed:
             self._repeat_in_float64()
         return results
@@ -94,6 +110,10 @@ class BlockwisePass:
                 hooks.enter_context(modules[-1].register_forward_hook(partial(self._after, branch)))
                 self._vary_loudness(branch, modules, hooks)
                 branch.watch(self._comparison, hooks)
+            for owner in parts.blocks.keys() - self._owners:
+                hooks.enter_context(
+                    replacing_input(parts.blocks[owner][0], partial(self._skip, owner))
+                )
             for stack, norm in parts.final_norms.items():
                 hooks.enter_context(replacing_input(norm, partial(self._before, Owner(stack))))
                 if stack == "encoder":
@@ -144,16 +164,26 @@ class BlockwisePass:
         )
         self._stack, self._real = stack, mask[_PROMPT]
         self._alone = self._due = reference.embed(ids[:1])[0]
-        self._last: Where = anatomy.EMBEDDING
+        self._last: Where | None = anatomy.EMBEDDING  # none after a muted block
 
-    def _before(self, owner: Owner, x: torch.Tensor) -> torch.Tensor:
+    def _check_stream(self, owner: Owner, x: torch.Tensor) -> None:
         if owner.stack != self._stack:
             self._begin(str(owner.stack))
+        if self._last is None:
+            self._alone = x[_PROMPT]
+        elif not self._is_repeat:
+            found, due = x[_PROMPT, self._real], self._due[self._real]
+            self._comparison.compare(self._last, "the residual stream", found, due)
+
+    def _skip(self, owner: Owner, x: torch.Tensor) -> torch.Tensor:
+        self._check_stream(owner, x)
+        self._last = None
+        return x
+
+    def _before(self, owner: Owner, x: torch.Tensor) -> torch.Tensor:
+        self._check_stream(owner, x)
         if not self._is_repeat:
-            stream, real = x[_PROMPT], self._real
-            self._comparison.compare(
-                self._last, "the residual stream", stream[real], self._due[real]
-            )
+            stream = x[_PROMPT]
             noise = self._comparison.noise(*stream.shape) * self._sizes[:, None]
             self._given[owner] = torch.stack([stream, noise, self._alone])
         self._given[owner] = self._given[owner].to(x.dtype)
@@ -174,8 +204,7 @@ class BlockwisePass:
             self._failed.append(branch)
         self._due, self._last = branch.onto(given[_PROMPT], found[_PROMPT]), branch.owner
         self._alone = branch.onto(self._alone, wanted[_ALONE])
-        branches = self._reference.branches
-        self._progress((branches.index(branch) + 1) / (len(branches) + 1))
+        self._progress((self._branches.index(branch) + 1) / (len(self._branches) + 1))
 
     def _after_encoder(self, _: Any, __: Any, found: torch.Tensor) -> None:
         self._memory = self._reference.final_norm("encoder", self._given[Owner("encoder")])

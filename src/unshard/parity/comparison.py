@@ -8,7 +8,7 @@ from unshard.parity.anatomy import Anatomy
 from unshard.parity.candidate import Candidate
 from unshard.parity.measure import relative_error
 from unshard.parity.reference import Reference
-from unshard.parity.verdict import NEEDS_VERSION_5, Check
+from unshard.parity.verdict import NEEDS_VERSION_5, Check, Verdict
 from unshard.sources.roles import Owner
 
 Where = Owner | str  # a block, or the name of another part
@@ -65,6 +65,14 @@ class Comparison:
 
     def add(self, check: Check) -> None:
         self.checks[check.block, check.probe] = check
+
+    def take_over(self, share: Verdict) -> None:
+        """What a worker found. No fault that is known here is replaced."""
+        for check in share.checks:
+            known = self.checks.get((check.block, check.probe))
+            if not known or (check.fault and not known.fault):
+                self.add(check)
+        self.notes += [note for note in share.notes if note not in self.notes]
 
     def label(self, where: Where) -> str:
         return where if isinstance(where, str) else self.reference.model.label(where)

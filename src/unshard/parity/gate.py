@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from unshard.parity import (
     cache,
     chat,
     defaults,
+    read_ahead,
     stream_scale,
     streaming,
     structure,
@@ -25,6 +27,7 @@ from unshard.parity import (
     whole_model,
 )
 from unshard.parity.adapted_weights import AdaptedWeights
+from unshard.parity.branch import Branch
 from unshard.parity.candidate import Candidate
 from unshard.parity.comparison import Comparison
 from unshard.parity.generation import generate_on_both_sides
@@ -36,13 +39,17 @@ from unshard.parity.torch_state import choose_device, plain_float32
 from unshard.parity.verdict import NOT_FINITE, Check, Proof, Verdict
 from unshard.sources.adapters.adapter import Adapter
 from unshard.sources.model import Model
-from unshard.sources.roles import Parameter, Role
+from unshard.sources.roles import Owner, Parameter, Role
 
 if TYPE_CHECKING:
+    from unshard.containers.blob import Blob
     from unshard.containers.tensor import Tensor
 
 SMALL_MODEL = 100_000_000  # parameters; up to here, longer prompts and generated text are cheap
 TOKENS_IF_SMALL, TOKENS_IF_LARGE = 48, 16
+IN_SHARES = (
+    "A cluster's workers proved the layers and the stream between them. No pass ran end to end."
+)
 
 
 @dataclass(frozen=True)
@@ -73,36 +80,102 @@ class Folder:
         return Candidate(self.config, tensors, device, self.adapter_config)
 
 
-def judge(
-    source: Source,
-    folder: Folder,
-    tolerance: float,
-    device_name: str = "auto",
-    progress: Callable[[float], None] = lambda _: None,
-) -> Verdict:
-    device = choose_device(device_name)
-    with plain_float32(device):
-        candidate = folder.candidate(device)
-        model = source.model
-        if candidate.encoder_only and "encoder" in model.stacks:
-            model = model.encoder_only()
-        reference = Reference(model, source.weights(device, folder.roundings))
-        recording = None if source.recorded is None else Recording(source.recorded, reference)
-        proof: Proof = "recorded" if recording else "reference"
-        verdict = Verdict(proof, tolerance, device.type, notes=candidate.loading.notes)
+@dataclass(frozen=True)
+class Trial:
+    source: Source
+    folder: Folder
+    tolerance: float
+    device: str = "auto"
+
+    @property
+    def can_be_spread(self) -> bool:
+        """Recorded logits and the cost of rounding need passes through the whole model."""
+        return not (self.source.recorded or self.folder.roundings or self.folder.unrounded)
+
+
+Elsewhere = Callable[[Trial], list[Verdict]]  # has every share of the layers judged
+
+
+def share_of(model: Model, index: int, count: int) -> list[Owner]:
+    """The blocks of one of `count` runs of layers."""
+    layers = list(dict.fromkeys(owner[:2] for owner, _ in model.blocks()))
+    own = layers[len(layers) * index // count : len(layers) * (index + 1) // count]
+    return [owner for owner, _ in model.blocks() if owner[:2] in own]
+
+
+def extents_of(source: Source, owners: list[Owner]) -> Iterator[Blob]:
+    layers = {owner[:2] for owner in owners}
+    own = (p for role, p in source.parameters.items() if role.owner[:2] in layers)
+    return (blob for parameter in own for piece in parameter.pieces for blob in piece.extents())
+
+
+def judge_share(trial: Trial, owners: list[Owner]) -> Verdict:
+    """Only these blocks are read."""
+    with _computing(trial) as device:
         try:
-            parts = anatomy.trace(candidate, reference)
+            comparison = _line_up(trial, device)
+        except anatomy.OtherStructure:
+            return Verdict()  # `judge` finds the same, and says so
+        structure.check(comparison, trial.source.text.vocabulary_size)
+        if comparison.has_faults:
+            return Verdict(checks=list(comparison.checks.values()))
+        stream_scale.undo(comparison)
+        branches = [branch for branch in comparison.reference.branches if branch.owner in owners]
+        _probe(comparison, branches)
+        blockwise.BlockwisePass(comparison, _inputs(comparison, False), branches).run(
+            lambda _: None
+        )
+        return Verdict(checks=list(comparison.checks.values()), notes=comparison.notes)
+
+
+@contextmanager
+def _computing(trial: Trial) -> Iterator[torch.device]:
+    device = choose_device(trial.device)
+    with plain_float32(device), read_ahead.in_place_of_torchs_threads():
+        yield device
+
+
+def _line_up(trial: Trial, device: torch.device) -> Comparison:
+    source, candidate = trial.source, trial.folder.candidate(device)
+    model = source.model
+    if candidate.encoder_only and "encoder" in model.stacks:
+        model = model.encoder_only()
+    reference = Reference(model, source.weights(device, trial.folder.roundings))
+    parts = anatomy.trace(candidate, reference)
+    return Comparison(reference, candidate, parts, source.unpadded_rows, trial.tolerance)
+
+
+def judge(
+    trial: Trial, progress: Callable[[float], None], elsewhere: Elsewhere | None = None
+) -> Verdict:
+    source, folder = trial.source, trial.folder
+    proof: Proof = "reference" if source.recorded is None else "recorded"
+    shares = elsewhere(trial) if elsewhere else []
+    with _computing(trial) as device:
+        verdict = Verdict(proof, trial.tolerance, device.type)
+        try:
+            comparison = _line_up(trial, device)
         except anatomy.OtherStructure as difference:
             fault = Check(structure.STRUCTURE, "config.json", fault=str(difference))
             return replace(verdict, checks=[fault])
-        comparison = Comparison(reference, candidate, parts, source.unpadded_rows, tolerance)
+        model, reference = comparison.reference.model, comparison.reference
+        recording = None if source.recorded is None else Recording(source.recorded, reference)
+        verdict = replace(verdict, notes=comparison.candidate.loading.notes)
         structure.check(comparison, source.text.vocabulary_size)
         if comparison.has_faults:
             return replace(verdict, checks=_in_order(comparison))
 
         is_small = sum(math.prod(t.shape) for t in folder.tensors.values()) <= SMALL_MODEL
-        final = _compare_numbers(comparison, is_small, progress)
-        loss = _compare_unrounded(comparison, source, folder, recording, *final)
+        stream_scale.undo(comparison)
+        tables.check(comparison)
+        loss = None
+        if shares and not is_small:
+            _compare_around_the_layers(comparison)
+        else:
+            final = _compare_numbers(comparison, is_small, progress)
+            loss = _compare_unrounded(comparison, source, folder, recording, *final)
+        for share in shares:
+            comparison.take_over(share)
         defaults.check(comparison, source.text, folder.generation_config)
         tokenizer = folder.tokenizer and text.check_tokenizer(
             comparison, source.text, folder.tokenizer
@@ -125,18 +198,31 @@ def _compare_numbers(
     progress: Callable[[float], None],
 ) -> tuple[Inputs, torch.Tensor, torch.Tensor]:
     """Returns a prompt, and the candidate's and the reference's result for it."""
-    reference = comparison.reference
-    stream_scale.undo(comparison)
-    tables.check(comparison)
-    for kind in dict.fromkeys(type(branch) for branch in reference.branches):
-        kind.probe(comparison, [branch for branch in reference.branches if type(branch) is kind])
-    tokens = min(TOKENS_IF_SMALL if is_small else TOKENS_IF_LARGE, comparison.longest)
-    inputs = blockwise.make_inputs(comparison, tokens)
-    found, wanted = blockwise.BlockwisePass(comparison, inputs).run(progress)
+    branches, inputs = comparison.reference.branches, _inputs(comparison, is_small)
+    _probe(comparison, branches)
+    found, wanted = blockwise.BlockwisePass(comparison, inputs, branches).run(progress)
+    tokens = inputs["input_ids"].shape[1]
     cache.check(comparison, tokens, steps=2 if is_small else 1, every_block=is_small)
     prompt = {key: rows[:1] for key, rows in inputs.items()}
     whole_model.check_end_to_end(comparison, prompt, found, wanted)
     return prompt, found, wanted
+
+
+def _compare_around_the_layers(comparison: Comparison) -> None:
+    inputs = _inputs(comparison, is_small=False)
+    blockwise.BlockwisePass(comparison, inputs, []).run(lambda _: None)
+    cache.check(comparison, inputs["input_ids"].shape[1], steps=1, every_block=False)
+    comparison.notes.append(IN_SHARES)
+
+
+def _probe(comparison: Comparison, branches: list[Branch[Any]]) -> None:
+    for kind in dict.fromkeys(type(branch) for branch in branches):
+        kind.probe(comparison, [branch for branch in branches if type(branch) is kind])
+
+
+def _inputs(comparison: Comparison, is_small: bool) -> Inputs:
+    tokens = min(TOKENS_IF_SMALL if is_small else TOKENS_IF_LARGE, comparison.longest)
+    return blockwise.make_inputs(comparison, tokens)
 
 
 def _compare_unrounded(

@@ -23,10 +23,10 @@ from unshard.pipeline.planning import Planned
 from unshard.pipeline.target import Target
 from unshard.privacy import telemetry_off
 from unshard.weights import writer
-from unshard.weights.workers import without_blas_threads
+from unshard.workers import without_blas_threads
 
 if TYPE_CHECKING:
-    from unshard.parity.gate import Folder
+    from unshard.parity.gate import Elsewhere, Folder
     from unshard.parity.text import SourceText
 
 
@@ -77,19 +77,22 @@ def satisfies(verdict: Verdict, options: Options) -> bool:
     return all((check.error or 0) <= (check.tolerance or 0) * scale for check in verdict.checks)
 
 
-def judge(planned: Planned, folder: Place) -> Verdict:
+def judge(planned: Planned, folder: Place, elsewhere: "Elsewhere | None" = None) -> Verdict:
+    """With workers `elsewhere`, they have read the source for the copy, and checked its bytes."""
     if planned.options.no_parity:
         return Verdict()
     target = planned.target
     with progress.step("parity"), without_blas_threads(), written.tokenizer_on_disk(folder) as copy:
         with importing_meanwhile(planned.options):
+            if not elsewhere:
+                planned.download()
             writer.unpack_source(target.all_shards)
         from unshard.parity import gate
 
         checks_tokenizer = target.exports_tokenizer and written.has_tokenizer(folder)
         recorded, digest = recording(planned.options)
         candidate = _candidate(planned, folder, copy if checks_tokenizer else None)
-        verdict = gate.judge(
+        trial = gate.Trial(
             gate.Source(
                 planned.checkpoint.model,
                 planned.checkpoint.inventory.parameters,
@@ -101,9 +104,13 @@ def judge(planned: Planned, folder: Place) -> Verdict:
             candidate,
             planned.options.tolerance,
             planned.options.device,
-            partial(progress.advance, "parity"),
         )
-        writer.verify_source(target.all_shards)
+        if elsewhere and not trial.can_be_spread:
+            planned.download()
+            elsewhere = None
+        verdict = gate.judge(trial, partial(progress.advance, "parity"), elsewhere)
+        if not elsewhere:
+            writer.verify_source(target.all_shards)
     unchecked = [] if checks_tokenizer else ["No tokenizer was checked."]
     # The plan may have said so already, and with a better reason.
     is_said = candidate.config == target.config and any(

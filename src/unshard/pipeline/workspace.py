@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from unshard.containers.place import open_place
 from unshard.errors import Refusal, UnshardError
-from unshard.pipeline import identity, progress, record
+from unshard.pipeline import progress, record
 from unshard.pipeline.files import remove
 from unshard.weights.plan import Shard
 
@@ -24,6 +24,7 @@ class Workspace:
         self.model = root / "model"
         self.replaced = root / "replaced"  # the old OUT, for the moment between two renames
         self.mark = root / "unfinished.json"  # on its way into OUT
+        self.shared = root / "shared"  # what a cluster's workers are handed
         self._marks = root / "finished"
         self._lock = FileLock(root / "lock", thread_local=False)
 
@@ -33,6 +34,7 @@ class Workspace:
                 while not self._try_lock():
                     time.sleep(0.1)
         self.model.mkdir(exist_ok=True)
+        shutil.rmtree(self.shared, ignore_errors=True)
 
     def _try_lock(self) -> bool:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -43,6 +45,7 @@ class Workspace:
     def release(self, keep_finished_shards: bool) -> None:
         if not self._lock.is_locked:
             return
+        shutil.rmtree(self.shared, ignore_errors=True)
         keep = self.replaced.exists() or (keep_finished_shards and any(self._marks.glob("*")))
         if not keep:
             for folder in (self._marks, self.model):
@@ -59,7 +62,7 @@ class Workspace:
         for shard in shards:
             with suppress(FileNotFoundError, Refusal):
                 recipe, _, checksum = (self._marks / shard.file).read_text().partition(" ")
-                if recipe == identity.recipe([shard]):
+                if recipe == shard.recipe:
                     found = record.checksums(open_place(self.model), [shard.file])
                     kept |= found if checksum == str(found[shard.file]) else {}
         for folder in (self._marks, self.model):

@@ -84,7 +84,7 @@ class SelfAttentionBranch(Branch[Attention], op=Attention):
             )
         model = comparison.reference.model
         if len(model.stacks) == 1 and model.head and not model.embedding.learned_positions:
-            check_keys_in_view(comparison, {b.owner: b.op.window for b in branches})
+            check_keys_in_view(comparison, cls)
 
 
 class CrossAttentionBranch(Branch[CrossAttention], op=CrossAttention):

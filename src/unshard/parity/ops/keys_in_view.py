@@ -13,12 +13,14 @@ import torch
 from transformers import DynamicCache
 
 from unshard.parity.blockwise import FARTHEST
+from unshard.parity.branch import Branch
 from unshard.parity.comparison import Comparison
 from unshard.sources.roles import Owner
 
 
-def check_keys_in_view(comparison: Comparison, windows: dict[Owner, int | None]) -> None:
+def check_keys_in_view(comparison: Comparison, kind: type[Branch[Any]]) -> None:
     reference, device = comparison.reference, comparison.device
+    windows = {b.owner: b.op.window for b in reference.branches if isinstance(b, kind)}
     last = max((reference.model.context or 1) - 1, *(window or 1 for window in windows.values()))
     last = min(last, FARTHEST)
     cache = _cache_after(comparison, last, [owner.layer or 0 for owner in windows])

@@ -53,4 +53,4 @@ class LatentAttentionBranch(Branch[LatentAttention], op=LatentAttention):
 
     @classmethod
     def probe(cls, comparison: Comparison, branches: list[Any]) -> None:
-        check_keys_in_view(comparison, {branch.owner: branch.op.window for branch in branches})
+        check_keys_in_view(comparison, cls)
