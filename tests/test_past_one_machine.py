@@ -16,6 +16,7 @@ from tests.support.cases import case
 from tests.support.commands import background, eventually, run
 from tests.support.sources import EXAMPLE, files_of
 from unshard.containers import remote
+from unshard.containers.blob import Scratch
 from unshard.flows.children import answers, free_port
 from unshard.pipeline import progress
 from unshard.tasks.common import is_passing_fault
@@ -156,16 +157,51 @@ def test_the_optimizer_state_stays_in_the_bucket(s3, tmp_path, monkeypatch):
         tmp_path / "m.ckpt",
     )
     s3.put(str(tmp_path / "m.ckpt"), "bucket/training/m.ckpt")
-    sizes, read = [], remote._Object.read_into
+    sizes, read = [], remote._Object.fetch
     monkeypatch.setattr(
         remote._Object,
-        "read_into",
-        lambda self, at, to: sizes.append(len(to)) or read(self, at, to),
+        "fetch",
+        lambda self, at, size: sizes.append(size) or read(self, at, size),
     )
     unshard.convert(
         "s3://bucket/training/m.ckpt", tmp_path / "out", no_parity=True, no_tokenizer=True
     )
     assert model_bytes <= sum(sizes) < 1.1 * model_bytes
+
+
+@pytest.mark.parametrize("layout", ["torch_dist", "ckpt", "zarr"])
+def test_a_proven_conversion_fetches_the_weights_once_and_in_few_requests(layout, s3, tmp_path):
+    config = random_models.gpt_config(layers=6, hidden=128, ffn=512, heads=8, groups=8)
+    state = random_models.gpt_state(config, 384)
+    folder = megatron_writer.write_nemo(tmp_path / "source", config, state, layout, 8)
+    s3.put(str(folder), f"bucket/{layout}", recursive=True)
+    start = len(s3.log.read_text())
+    found = unshard.convert(f"s3://bucket/{layout}", tmp_path / "out", no_tokenizer=True)
+    files = sum(path.is_file() for path in folder.rglob("*"))
+    assert s3.log.read_text()[start:].count("GET") <= (1.2 if layout == "zarr" else 8) * files + 10
+    assert found.record == unshard.convert(folder, tmp_path / "local", no_tokenizer=True).record
+
+
+def test_without_room_for_the_download_it_reads_by_range(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(Scratch, "free_bytes", lambda _: 0)
+    s3.put(str(EXAMPLE.source), "bucket/no-room.nemo")
+    assert unshard.convert("s3://bucket/no-room.nemo", tmp_path / "out").verdict.passed
+
+
+def test_a_look_lists_no_array_of_a_settled_step(s3, tmp_path, prefect_home):
+    run_folder = services.t5x_run(tmp_path / "run")
+    services.save_step(run_folder, "checkpoint_100", 0)
+    s3.put(str(run_folder), "bucket/watched", recursive=True)
+    models = {"t5": {"source": "s3://bucket/watched", "no_parity": True}}
+    (tmp_path / "params.yaml").write_text(json.dumps({"models": models, "watch": {"settle": 0}}))
+    assert "registered as" in services.look(tmp_path, prefect_home)[0]
+    start = len(s3.log.read_text())
+    assert services.look(tmp_path, prefect_home) == []
+    assert "target." not in s3.log.read_text()[start:]
+    s3.rm("bucket/watched/checkpoint_100", recursive=True)
+    services.save_step(run_folder, "other", 1)
+    s3.put(str(run_folder / "other"), "bucket/watched/checkpoint_100", recursive=True)
+    assert "models:/t5/2" in services.look(tmp_path, prefect_home)[0]
 
 
 def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
@@ -182,7 +218,8 @@ def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
         "--no-nanny",
         *quiet,
     ]
-    models = {"numbers": EXAMPLE.source, "t5": case("t5x-flaxformer").source}
+    zipped = case("nemo-t5-v11-legacy-qkv-gzip").source
+    models = {"numbers": zipped, "t5": case("t5x-flaxformer").source}
     params = {
         "cluster": {"scheduler": address},
         "models": {n: {"source": str(s), "max_shard_size": "50KB"} for n, s in models.items()},
@@ -200,7 +237,7 @@ def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
         )
         run("unshard", "run", cwd=tmp_path, env=prefect_home)
         for process in (one, two):
-            for task in ("write shard", "convert model"):
+            for task in ("write shard", "check layers", "convert model"):
                 assert re.search(f"{task}.*Completed", process.log.read_text()), (
                     process.log.read_text()
                 )

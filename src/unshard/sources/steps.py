@@ -263,4 +263,7 @@ def step_of(save: Place) -> int | None:
 
 
 def _time(save: Place) -> float:
-    return max((found.modified for _, found in save.walk(depth=2)), default=0)
+    return max(
+        (found.modified for _, found in save.walk(depth=2, with_arrays=not save.is_distant)),
+        default=0,
+    )

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from unshard.containers.place import is_remote
 from unshard.errors import Refusal
 from unshard.evaluation.text import Text
 from unshard.pipeline.params import Model, Params
@@ -37,6 +38,9 @@ def due(
         stamp(step, found.inputs, params),
         found.inputs,
         has_all_inputs=bool(found.planned),
+        outline=stamp(step, found.inputs, params, in_outline=True)
+        if is_remote(step.source)
+        else "",
         text=digest,
     )
     if found.planned and (

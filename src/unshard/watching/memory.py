@@ -26,6 +26,7 @@ class Entry:
     fingerprint: str | None = None  # of its version
     attempts: int = 0
     has_all_inputs: bool = True  # or the survey stopped early
+    outline: str = ""  # of a step in a bucket; it takes the stamp's place once that is registered
     text: str | None = None  # the digest of the one that it was tried with
     model_created: int | None = None  # see `History.created`
 
@@ -91,9 +92,13 @@ def survey(step: Model, params: Params) -> Survey:
     return Survey(outside, planned)
 
 
-def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
-    """Changes with the step's files, with those other files, and with its options."""
-    files = [(path, found.stamp, found.touched) for path, found in open_place(step.source).walk()]
+def stamp(step: Model, inputs: list[list[str]], params: Params, in_outline: bool = False) -> str:
+    """Changes with the step's files, with those other files, and with its options.
+
+    In outline it leaves out the arrays, each of which would cost a bucket a listing.
+    """
+    walked = open_place(step.source).walk(with_arrays=not in_outline)
+    files = [(path, found.stamp, found.touched, found.modified) for path, found in walked]
     others = [
         (found.stamp, found.touched) if (found := place.find()) else place.names()
         for place in _places(step, inputs)
@@ -103,7 +108,11 @@ def stamp(step: Model, inputs: list[list[str]], params: Params) -> str:
 
 
 def is_unchanged(step: Model, entry: Entry, params: Params) -> bool:
-    return entry.inputs is not None and entry.stamp == stamp(step, entry.inputs, params)
+    if entry.inputs is None or not entry.stamp:
+        return False
+    if entry.fingerprint and entry.outline:
+        return entry.outline == stamp(step, entry.inputs, params, in_outline=True)
+    return entry.stamp == stamp(step, entry.inputs, params)
 
 
 def _places(step: Model, inputs: list[list[str]]) -> list[Place]:
