@@ -4,8 +4,11 @@ import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -26,6 +29,11 @@ PEFT_MERGE = """
 import sys, peft, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
+"""
+IMPORTS = """
+import os, torch, transformers.modeling_utils, unshard.parity.gate
+torch.cuda.is_available() and torch.zeros(1, device="cuda")
+os._exit(0)
 """
 WHOLE_MODEL_LOSS = """
 import sys, torch, transformers
@@ -49,7 +57,7 @@ def generated(case: Case, folder: Path) -> Path:
     return source
 
 
-def bench(case: Case, source: Path, folder: Path, repeats: int) -> dict:
+def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | None) -> dict:
     out, baseline = folder / "out", folder / "baseline" if case.lean else source
     size = sum(file.stat().st_size for file in files_of(source))
     costs: dict[str, list[Cost]] = {}
@@ -60,7 +68,7 @@ def bench(case: Case, source: Path, folder: Path, repeats: int) -> dict:
             shutil.rmtree(result, ignore_errors=True)
         set_cache(source, warm=case.fits_in_memory and not cold)
         costs.setdefault(name, []).append(measure(command, folder))
-        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
+        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean", report.EARLIER))
         if result and is_new and case.has_baseline:
             made = next(result.glob("**/config.json")).parent
             measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
@@ -78,6 +86,10 @@ def bench(case: Case, source: Path, folder: Path, repeats: int) -> dict:
         take("help", ["unshard", "--help"])
         if case.parity:
             take("convert", convert, out)
+        if earlier and case.has_baseline:
+            take(report.EARLIER, [earlier, *convert[1:], "--no-parity"], out)
+            if case.parity:
+                take(f"{report.EARLIER}, proven", [earlier, *convert[1:]], out)
     if case.every_interface:
         take("floor, cold", floor, out, cold=True)
         take("no parity, cold", [*convert, "--no-parity"], out, cold=True)
@@ -115,13 +127,55 @@ def bench_evaluation(case: Case, source: Path, folder: Path, repeats: int) -> di
     return bench_commands(case, source, folder, repeats, commands)
 
 
+def bench_index(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | None) -> dict:
+    convert = ["convert", source, "out", "--no-parity"]
+    commands = {report.EARLIER: [earlier, *convert]} if earlier else {}
+    return bench_commands(
+        case, source, folder, repeats, commands | {"no parity": ["unshard", *convert]}
+    )
+
+
+def bench_bucket(case: Case, source: Path, folder: Path, repeats: int) -> dict:
+    commands, address = {}, f"s3://bucket/{source.name}"
+    with ExitStack() as servers:
+        for name, delay in [("no delay", 0), ("30 ms", 0.03)]:
+            command = [PYTHON, "-m", "benchmarks.bucket", str(source.parent), str(delay)]
+            server = servers.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            servers.callback(server.kill)
+            endpoint = f"AWS_ENDPOINT_URL=http://127.0.0.1:{int(server.stdout.readline())}"
+            keys = ["AWS_ACCESS_KEY_ID=bench", "AWS_SECRET_ACCESS_KEY=bench"]
+            commands[name] = ["env", endpoint, *keys, "unshard", "convert", address, "out"]
+        commands["30 ms, no parity"] = [*commands["30 ms"], "--no-parity"]
+        return bench_commands(case, source, folder, repeats, commands)
+
+
+def bench_machine(case: Case, source: Path, folder: Path, repeats: int) -> dict:
+    """The gate's own time is that of `verify`, less the imports."""
+    convert, proven = ["unshard", "convert", source, "out"], folder / "proven"
+    measure(["unshard", "convert", source, proven, "--no-parity"], folder)
+    commands = {
+        "floor": [PYTHON, "-m", "benchmarks.floor", source, "out"],
+        "no parity": [*convert, "--no-parity"],
+        "imports": [PYTHON, "-c", IMPORTS],
+        "verify": ["unshard", "verify", source, proven],
+        "convert": convert,
+    }
+    if shutil.which("nvidia-smi"):
+        commands["convert, on the CPU"] = [*convert, "--device", "cpu"]
+    return bench_commands(case, source, folder, repeats, commands)
+
+
 def bench_commands(case: Case, base: Path, folder: Path, repeats: int, commands: dict) -> dict:
     costs: dict[str, list[Cost]] = {}
     for _, (name, command) in product(range(repeats), commands.items()):
         shutil.rmtree(folder / "out", ignore_errors=True)
         set_cache(base.parent, warm=True)
         costs.setdefault(name, []).append(measure(command, folder))
-    return {"key": case.key, "bytes": base.stat().st_size, "costs": best_of(costs)}
+    return {
+        "key": case.key,
+        "bytes": sum(file.stat().st_size for file in files_of(base)),
+        "costs": best_of(costs),
+    }
 
 
 def best_of(costs: dict[str, list[Cost]]) -> dict[str, Cost]:
@@ -137,13 +191,21 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best time of these counts")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure")
     parser.add_argument("--sources", type=Path, help="a folder that keeps the checkpoints")
+    parser.add_argument("--earlier", type=Path, help="the command of another release, to compare")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
     os.environ["PATH"] = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
 
-    results = []
+    results, earlier = [], arguments.earlier and arguments.earlier.resolve()
+    kinds = {
+        "": partial(bench, earlier=earlier),
+        "index": partial(bench_index, earlier=earlier),
+        "evaluate": bench_evaluation,
+        "bucket": bench_bucket,
+        "machine": bench_machine,
+    }
     for case in CASES:
         if not arguments.words or any(word in case.key for word in arguments.words):
             with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
@@ -152,8 +214,7 @@ def main() -> None:
                     continue
                 os.environ["PREFECT_HOME"] = f"{folder}/prefect"
                 source = generated(case, Path(arguments.sources or folder, case.key).resolve())
-                run = bench_evaluation if case.record_tokens else bench
-                run = bench_merge if case.adapter_rank else run
+                run = bench_merge if case.adapter_rank else kinds.get(case.size, kinds[""])
                 results.append(run(case, source, Path(folder), arguments.repeats))
             costs = results[-1]["costs"].items()
             print(
@@ -164,7 +225,6 @@ def main() -> None:
             )
             (arguments.results / "results.json").write_text(json.dumps(results, indent=1))
     print(report.tables(results))
-    report.plot(results, arguments.results / "performance.png")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from benchmarks import widths
 MISTRAL_7B = {"hidden": 4096, "ffn": 14336, "heads": 32, "groups": 8, "window_size": [4095, 0]}
 QWEN_SMALL = {"hidden": 1024, "ffn": 3072, "heads": 16, "groups": 8, "window_size": [4095, 0]}
 MANY_EXPERTS = {"hidden": 2048, "ffn": 768, "heads": 16, "groups": 4, "num_moe_experts": 128}
+TINY_EXPERTS = {"hidden": 16, "ffn": 8, "heads": 2, "groups": 2, "num_moe_experts": 256}
 MIXED_LENGTHS = (2000, 300, 700, 100, 500, 1000)
 T5_XL = {"hidden": 2048, "ffn": 5120, "heads": 32, "head_dim": 64}
 T5_LARGE = {"hidden": 1024, "ffn": 2816, "heads": 16, "head_dim": 64}
@@ -115,13 +116,19 @@ CASES = [
         },
         rows=256000,
     ),
-    Case(
-        "50000-chunks",
-        "limits",
-        "gpt",
-        {"layers": 65, "hidden": 64, "ffn": 32, "heads": 4, "groups": 2, "num_moe_experts": 256},
-        "torch_dist",
+    *(
+        Case(name, "index", "gpt", TINY_EXPERTS | {"layers": n}, "torch_dist", 2, None, 384)
+        for name, n in [("376000-chunks", 61), ("1000000-chunks", 163)]
     ),
+    *(
+        Case(name, "bucket", "gpt", QWEN_SMALL | {"layers": 35}, layout, 8, archive)
+        for name, layout, archive in [
+            ("torch-dist", "torch_dist", None),
+            ("rank-files", "ckpt", None),
+            ("nemo-archive", "ckpt", "tar"),
+        ]
+    ),
+    Case("mistral-7b", "machine", "gpt", MISTRAL_7B | {"layers": 32}, "torch_dist", 1, None),
     Case(
         "nemo-torch-dist",
         "30GB",

@@ -10,6 +10,7 @@ from isal import igzip
 from tokenizers import Tokenizer
 
 import unshard
+from benchmarks import large_index
 from benchmarks.cases import BY_KEY, Case
 from tests.support import adapters, megatron_writer, random_bridge, random_models, t5x_writer
 
@@ -43,6 +44,9 @@ def generate(case: Case, path: Path) -> None:
     if case.model == "bridge":
         tokenizer = random_bridge.byte_level_tokenizer(*case.tokenizer)
         megatron_writer.write_bridge(path, case.sizes, random_bridge.state(case.sizes), tokenizer)
+        return
+    if case.size == "index":
+        large_index.write(path, case.sizes, case.ranks, case.rows)
         return
     if case.model == "t5x":
         t5x_writer.write_step(
