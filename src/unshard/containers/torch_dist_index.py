@@ -50,7 +50,9 @@ def read(blob: Blob, skipped: str) -> Index:
                 child.stdin.write(_leaner(blob.read(start, min(4 << 20, blob.size - start))))
         answer = child.stdout.read()
     if child.returncode:
-        raise damage(blob.name, "reading it takes far more time or memory than its size explains")
+        raise damage(
+            blob.name, "it is past the limit on nesting, or on time or memory for its size"
+        )
     found = marshal.loads(answer)
     if isinstance(found, str):
         raise Refusal(found)

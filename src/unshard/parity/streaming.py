@@ -30,17 +30,20 @@ def load(stored: Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _as_stored(stored: Tensor, device: torch.device) -> torch.Tensor:
-    dtype = getattr(torch, stored.dtype)
-    if device.type != "cuda":
-        return torch.from_numpy(stored.read()).view(dtype)
-    # From pinned memory and on a stream of its own, the upload runs beside the arithmetic.
+    values = _uploaded(stored, device) if device.type == "cuda" else torch.from_numpy(stored.read())
+    with torch._C.DisableTorchFunction():  # or `in_float64` would take float32's bits for float64's
+        return values.view(getattr(torch, stored.dtype)).view(stored.shape)
+
+
+def _uploaded(stored: Tensor, device: torch.device) -> torch.Tensor:
+    """Its bytes. From pinned memory and on a stream of its own, this runs beside the arithmetic."""
     pinned = torch.empty(stored.nbytes, dtype=torch.uint8, pin_memory=True)
     stored.read(into=pinned.numpy())
     with torch.cuda.stream(copying := torch.cuda.Stream(device)):
         values = pinned.to(device, non_blocking=True)
     torch.cuda.current_stream(device).wait_stream(copying)
     values.record_stream(torch.cuda.current_stream(device))
-    return values.view(dtype).view(stored.shape)
+    return values
 
 
 def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
