@@ -159,7 +159,8 @@ def test_a_new_text_is_evaluated_and_an_experiment_registers_nothing(tmp_path):
     (tmp_path / "valid.txt").write_text("13 = fourteen\n")
     assert stages_run(tmp_path) == set()
     loss = json.loads((tmp_path / "reports/numbers/loss.json").read_text())["loss"]
-    assert loss == unshard.evaluate(tmp_path / "models/numbers", tmp_path / "valid.txt").loss
+    direct = unshard.evaluate(tmp_path / "models/numbers", tmp_path / "valid.txt")
+    assert loss == pytest.approx(direct.loss)  # with another number of threads
     (version,) = services.versions(tmp_path, "numbers")
     assert version.description.startswith(f"Loss {loss:.4f}, parity passed.")
     table = run("dvc", "metrics", "diff", "--all", cwd=tmp_path).stdout.splitlines()

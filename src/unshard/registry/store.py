@@ -17,7 +17,7 @@ from unshard.pipeline.params import Params
 from unshard.pipeline.record import Record
 from unshard.pipeline.release import Proven, Version
 from unshard.registry import failures, history, promotion, queries, runs, versions
-from unshard.registry.address import require_name
+from unshard.registry.address import exists, require_name
 from unshard.registry.caller import Caller
 from unshard.registry.curve import Curve
 from unshard.registry.furthest import Arrival
@@ -35,8 +35,9 @@ class Store:
             raise UsageError(f"MLflow does not take {params.registry.alias!r} as an alias.")
 
     def require_usable(self) -> None:
-        with session(self._folder) as client:
-            runs.require_experiment(client, self._params)
+        if exists(self._folder):
+            with session(self._folder) as client:
+                runs.require_experiment(client, self._params)
 
     def find(self, name: str, fingerprint: str) -> tuple[Record, dict[str, bytes]] | None:
         """A version's record, and the files by which it is recognised."""
