@@ -5,14 +5,13 @@ from typing import Any
 from prefect.events import emit_event
 
 from unshard.containers.place import open_place
-from unshard.errors import outcome_of
+from unshard.errors import cause_of, outcome_of
 from unshard.pipeline.release import Result
 from unshard.privacy import without_credentials
 from unshard.sources.standing import meant_save
 
 SAVED = "unshard.checkpoint.saved"
 REGISTERED, FAILED = "unshard.model.registered", "unshard.model.failed"
-LONGEST_CAUSE = 4000
 
 
 def registered(source: str, result: Result) -> None:
@@ -32,9 +31,8 @@ def registered(source: str, result: Result) -> None:
 
 
 def failed(name: str, source: str, error: Exception) -> None:
-    cause = without_credentials(error).strip()[:LONGEST_CAUSE]
     step = meant_save(open_place(source))[1]
-    _emit(FAILED, name, source, step=step, outcome=outcome_of(error), cause=cause)
+    _emit(FAILED, name, source, step=step, outcome=outcome_of(error), cause=cause_of(error))
 
 
 def _emit(event: str, name: str, source: str, **facts: Any) -> None:

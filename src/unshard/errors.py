@@ -54,6 +54,11 @@ def outcome_of(error: Exception) -> str:
     return next(outcome for kind, outcome in kinds.items() if isinstance(error, kind))
 
 
+def cause_of(error: Exception) -> str:
+    """Short enough for a tag or an event."""
+    return (without_credentials(error).strip() or type(error).__name__)[:4000]
+
+
 class Causes(list[str]):
     """Gathers refusals, so that one message can name them all."""
 

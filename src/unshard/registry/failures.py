@@ -4,23 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from unshard.containers.place import open_place
-from unshard.errors import ParityFailure, outcome_of
+from unshard.errors import ParityFailure, cause_of, outcome_of
 from unshard.pipeline.params import Params
-from unshard.privacy import without_credentials
 from unshard.registry import labels, provenance, queries, runs
 from unshard.registry.caller import Caller
 from unshard.sources.standing import meant_save
 
 OUTCOME, CAUSE = "outcome", "cause"  # its tags
 SETTLED = "unshard.settled"  # a tag, once the step has been registered after all
-LONGEST_CAUSE = 4000
 
 
 def log(
     client: Any, params: Params, name: str, source: str, error: Exception, caller: Caller
 ) -> None:
     save, step = meant_save(open_place(source))
-    cause = (without_credentials(error).strip() or type(error).__name__)[:LONGEST_CAUSE]
+    cause = cause_of(error)
     tags = {} if step is None else {"training_step": str(step)}
     if gate := error if isinstance(error, ParityFailure) else None:
         tags |= labels.tags(gate.about, gate.verdict)

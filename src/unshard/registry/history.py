@@ -49,9 +49,10 @@ def read(client: Any, params: Params, name: str, text: Text | None) -> History:
                 is_proven=queries.is_proven(version),
             )
         )
+    tries = [status for run in runs.values() if (status := _without_version(name, run))]
+    gone = [status for status in tries if status.fingerprint]
     # Of a step that was tried several times, the last word counts.
-    others = {(s.step, s.source): s for run in runs.values() if (s := _without_version(name, run))}
-    gone = [s for run in runs.values() if (s := _without_version(name, run)) and s.fingerprint]
+    others = {(status.step, status.source): status for status in tries}
     held = {(status.step, status.source) for status in steps}
     steps += (s for key, s in others.items() if not (s.fingerprint and key in held))
     return History(steps, gone, model.creation_timestamp if model else None)

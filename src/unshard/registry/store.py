@@ -43,8 +43,10 @@ class Store:
         """A version's record, and the files by which it is recognised."""
         with session(self._folder) as client:
             for version in filter(versions.is_whole, queries.versions(client, name)):
+                if version.tags["fingerprint"] != fingerprint:
+                    continue
                 stored = StoredModel.of(client, version, self._folder)
-                if version.tags["fingerprint"] == fingerprint and (record := stored.record()):
+                if record := stored.record():
                     return record, stored.read(recognition.TELLING_FILES)
         return None
 
