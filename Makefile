@@ -12,7 +12,9 @@ FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache
 .PHONY: install demo test lint bench check-install lock oracle oracle-cases oracle-env oracle-bridge-env \
 	llama-cpp llama-cpp-table
 
+# Compiled as a real install is, also where Python is told to write no bytecode.
 install: .venv/.project
+	$(BIN)/python -m compileall -q build/__editable__*
 
 demo: install
 	$(BIN)/unshard serve --once
