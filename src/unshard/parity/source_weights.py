@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
+from torch.nn import functional
 
 from unshard.parity import streaming
 from unshard.parity.rounding import Rounding
@@ -56,7 +57,8 @@ class SourceWeights:
             if len(own):
                 found.append(streaming.rows_at(piece, own - first))
             first += piece.shape[0]
-        return self._rounder(self.roundings.get(role))(torch.cat(found))[places]
+        rows = torch.cat(found) if found[1:] else found[0]
+        return functional.embedding(places, self._rounder(self.roundings.get(role))(rows))
 
     def project(self, owner: Owner, x: torch.Tensor, *parts: Part) -> list[torch.Tensor]:
         """The linear layers of these parts. Those that are stored as one take one product."""

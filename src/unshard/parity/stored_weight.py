@@ -47,7 +47,7 @@ class StoredWeight(torch.Tensor):
                 return _times(*args)
             if func is functional.embedding and args[1].pieces:
                 distinct, places = args[0].unique(return_inverse=True)
-                return streaming.rows_at(args[1].pieces[0], distinct)[places]
+                return functional.embedding(places, streaming.rows_at(args[1].pieces[0], distinct))
             if func is functional.embedding:
                 return torch.zeros(*args[0].shape, args[1].shape[1], device=args[1].device)
             if func is torch.Tensor.__getitem__ and args[0].dim() == 3 and _is_one_index(args[1]):

@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from torch.nn import functional
 
 from unshard.parity import read_ahead
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
 
 BLOCK_ELEMENTS = 1 << 20
+WORTH_ONE_DNN = 1 << 17  # elements of a matrix; it has a cost for each new shape
 MANY_TOKENS = 256  # from here on the arithmetic counts, and it wants larger blocks
 T = TypeVar("T")
 Adjust = Callable[[torch.Tensor], torch.Tensor]
@@ -56,11 +56,11 @@ def rows_at(stored: Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def times_transposed(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.Tensor:
     """x Wᵀ, for a matrix stored as [out, in]."""
-    tokens = x.reshape(-1, x.shape[-1])
-    result, product = x.new_empty(len(tokens), stored.shape[0]), _multiplier(tokens, stored)
+    tokens = x.reshape(-1, x.shape[-1]).contiguous()
+    result = x.new_empty(len(tokens), stored.shape[0])
 
     def fill(rows: slice, weights: torch.Tensor) -> None:
-        result[:, rows] = product(adjust(weights))
+        result[:, rows] = _linear(tokens, adjust(weights))
 
     list(_each_block(fill, stored, tokens))
     return result.view(*x.shape[:-1], stored.shape[0])
@@ -76,20 +76,23 @@ def times(x: torch.Tensor, stored: Tensor, adjust: Adjust = unchanged) -> torch.
     result = x.new_zeros(len(inputs), math.prod(stored.shape) // x.shape[-1])
 
     def part(rows: slice, weights: torch.Tensor) -> torch.Tensor:
-        return inputs[:, rows].flatten(1) @ adjust(weights).reshape(-1, result.shape[1])
+        return _linear(inputs[:, rows].flatten(1), adjust(weights).reshape(-1, result.shape[1]).T)
 
     for addend in _each_block(part, stored, inputs):
         result.add_(addend)
     return result.reshape(*x.shape[:-1], -1)
 
 
-def _multiplier(tokens: torch.Tensor, stored: Tensor) -> Adjust:
-    """On AMD's processors, oneDNN is twice as fast as torch's default, and more with few tokens."""
-    is_suited = tokens.is_cpu and tokens.dtype == torch.float32 and tokens.numel()
-    if is_suited and torch.backends.mkldnn.is_available() and stored.nbytes > BLOCK_ELEMENTS // 4:
-        packed = tokens.to_mkldnn()
-        return lambda weights: functional.linear(packed, weights).to_dense()
-    return lambda weights: tokens @ weights.T
+def _linear(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """x Wᵀ. On AMD's processors, oneDNN is twice as fast as torch's default."""
+    is_suited = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if not (is_suited and len(x) and weights.numel() >= WORTH_ONE_DNN):
+        return x @ weights.T
+    # It repacks its second matrix, so that should be the smaller one.
+    is_swapped = weights.is_contiguous() and len(x) < MANY_TOKENS
+    pair = (weights, x) if is_swapped else (x, weights)
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(*pair, None, "none", [], "")
+    return result.T if is_swapped else result
 
 
 def _each_block(

@@ -51,7 +51,8 @@ def _every_row(comparison: Comparison, found: Table, wanted: Table, rows: int) -
     def error(ids: torch.Tensor) -> float:
         with torch.no_grad():
             pair = found(ids), wanted(ids)
-        return 0.0 if torch.equal(*pair) and pair[0].sum().isfinite() else relative_error(*pair)
+        is_exact = torch.sub(*pair).abs_().amax() == 0  # as most are, and quicker to tell
+        return 0.0 if is_exact else relative_error(*pair)
 
     return list(
         read_ahead.in_order(error, torch.arange(rows, device=comparison.device).split(step))
