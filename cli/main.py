@@ -13,12 +13,15 @@ from unshard.cli.failures import INTERRUPTED, explain
 from unshard.privacy import TELEMETRY_OFF
 
 TIDY_SECONDS = 6
+# Transformers imports these if it finds them, for images and training.
+UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL")
 
 
 def main() -> None:
     gc.set_threshold(200_000, 20, 100)  # imports and plans make millions of lasting objects
     atexit.register(gc.freeze)  # or exiting would walk through them all once more
     sys.setswitchinterval(0.0005)  # so that an import cannot starve the copying threads
+    sys.modules.update(dict.fromkeys(UNNEEDED))  # type: ignore[arg-type]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     os.environ.update(TELEMETRY_OFF | dict(os.environ))

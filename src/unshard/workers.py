@@ -15,6 +15,7 @@ MOST_THREADS = 16
 REQUESTS = 32  # in flight over a network, whatever the number of cores
 T = TypeVar("T")
 R = TypeVar("R")
+a_core_is_taken = threading.Event()  # by a thread that holds the GIL, and that all will wait for
 
 
 def cores() -> int:
@@ -31,17 +32,19 @@ def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None, thread
     """Starts the jobs in order. A failure or an interrupt lets only the running ones finish."""
     queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
 
-    def work() -> None:
+    def work(gives_way: bool) -> None:
         while not stop.is_set():
+            if gives_way and a_core_is_taken.is_set():
+                stop.wait(0.05)
+                continue
             with lock:
-                job = next(queue, None)
-            if job is None:
-                return
+                job = next(queue, stop.set)
             job()
 
     count = threads or min(cores() + 1, MOST_THREADS)  # one more, for waiting on the disk
+    steady = threads or max(1, cores() - 1)
     with ThreadPoolExecutor(count) as pool:
-        pending = {pool.submit(work) for _ in range(count)}
+        pending = {pool.submit(work, index >= steady) for index in range(count)}
         try:
             while pending:
                 done, pending = wait(pending, 0.2, FIRST_EXCEPTION)

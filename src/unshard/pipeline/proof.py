@@ -1,10 +1,7 @@
 """The parity step: opens both sides, and hands them to the gate."""
 
 import hashlib
-import importlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -17,11 +14,10 @@ from unshard.containers.place import Place, open_place
 from unshard.containers.tensor import Tensor
 from unshard.errors import ParityFailure, Refusal
 from unshard.parity.verdict import NEEDS_VERSION_5, Verdict
-from unshard.pipeline import pages, progress, rounding, written
+from unshard.pipeline import pages, progress, rounding, slow_imports, written
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.target import Target
-from unshard.privacy import telemetry_off
 from unshard.weights import writer
 from unshard.workers import without_blas_threads
 
@@ -30,20 +26,11 @@ if TYPE_CHECKING:
     from unshard.parity.text import SourceText
 
 
-@contextmanager
-def importing_meanwhile(options: Options) -> Iterator[None]:
-    """torch and Transformers take seconds to import, and the copy leaves the interpreter idle."""
+def importing_meanwhile(options: Options) -> AbstractContextManager[None]:
     if options.no_parity:
-        yield
-        return
-    with telemetry_off(), ThreadPoolExecutor(1) as pool:
-        for module in (
-            "unshard.parity.gate",
-            "transformers.modeling_utils",
-            *["peft"] * options.adapter,
-        ):
-            pool.submit(importlib.import_module, module)
-        yield
+        return nullcontext()
+    modules = ["unshard.parity.gate", "transformers.modeling_utils", *["peft"] * options.adapter]
+    return slow_imports.meanwhile(*modules)
 
 
 def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:

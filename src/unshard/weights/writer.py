@@ -17,7 +17,7 @@ from unshard.weights.plan import Output, Shard, storages_of
 from unshard.weights.shard_file import ShardFile
 from unshard.workers import MOST_THREADS, Job, MemoryBudget, cores, run_all, without_blas_threads
 
-COPY_BYTES = 2 << 20  # a block stays in the cache from its read, through its checksum, to its write
+COPY_BYTES = 4 << 20  # a block stays in the cache from its read, through its checksum, to its write
 SMALL_BYTES = 16 << 10
 COMPUTE_BYTES = 1 << 20  # less, to leave room for intermediate results
 TRANSPOSE_BYTES = 32 << 20

@@ -1,0 +1,35 @@
+"""torch and Transformers take seconds to import, so that is done beside other work."""
+
+import gc
+import importlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from unshard.privacy import telemetry_off
+from unshard.workers import a_core_is_taken
+
+
+@contextmanager
+def meanwhile(*modules: str) -> Iterator[None]:
+    """A failure is left for the import statement that needs the module."""
+    with telemetry_off(), ThreadPoolExecutor(1) as pool:
+        pool.submit(_import, modules)
+        yield
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    """They make a million lasting objects, and looking for garbage there takes a sixth longer."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    a_core_is_taken.set()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        a_core_is_taken.clear()
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # which leaves them in the generation that is seldom searched
+        if was_collecting:
+            gc.enable()
