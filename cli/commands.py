@@ -104,10 +104,10 @@ def convert(
 ) -> None:
     """Convert and prove, without Prefect and MLflow."""
     from unshard.cli import display
+    from unshard.weights import schema_check
 
-    options = _with_params(context)
-    with display.showing_progress():
-        result = unshard.convert(source, out, **options)
+    with schema_check.started_early(), display.showing_progress():
+        result = unshard.convert(source, out, **_with_params(context))
     display.show_result(result, source)
 
 

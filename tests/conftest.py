@@ -1,7 +1,7 @@
 import functools
 import os
 import sys
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,10 +12,9 @@ from hypothesis import HealthCheck, settings
 import unshard
 from tests.support.cases import case
 from unshard.cli.main import execute
-from unshard.pipeline import build
 from unshard.privacy import TELEMETRY_OFF
 from unshard.tokenizer import auto_tokenizer
-from unshard.weights import schemas
+from unshard.weights import schema_check, schemas
 
 os.environ.update(TELEMETRY_OFF)
 torch.set_num_threads(1)
@@ -30,17 +29,11 @@ settings.register_profile("long", max_examples=3000, **common)
 settings.load_profile("quick")
 
 
-class SchemasInProcess(AbstractContextManager):
+@contextmanager
+def schemas_in_process(source, target):
     """The real schemas, without a second process for each of hundreds of conversions."""
-
-    def __init__(self, source, target):
-        self.violations = schemas.violations(source, target)
-
-    def require(self):
-        assert self.violations == []
-
-    def __exit__(self, *_):
-        pass
+    yield
+    assert schemas.violations(source, target) == []
 
 
 @contextmanager
@@ -59,7 +52,8 @@ def asking_once(name, started=auto_tokenizer.started, answers={}):  # noqa: B006
 @pytest.fixture(autouse=True, scope="session")
 def fewer_processes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "SchemaCheck", SchemasInProcess)
+        patch.setattr(schema_check, "meanwhile", schemas_in_process)
+        patch.setattr(schema_check, "started_early", nullcontext)
         patch.setattr(auto_tokenizer, "started", asking_once)
         yield
 

@@ -1,10 +1,13 @@
 """The ways that only large models, large indexes and many cores take, on small inputs."""
 
+import gc
 import pickle
 import re
+import threading
 from functools import partial
 
 import pytest
+import torch
 
 import unshard
 from benchmarks import large_index
@@ -12,11 +15,15 @@ from tests.support import op_faults, sources  # noqa: F401
 from tests.support.cases import ONE_PER_FAMILY, case
 from tests.support.faults import FAULTS, Export
 from tests.support.sources import files_of
+from unshard import workers
 from unshard.containers import torch_dist_index
+from unshard.containers.blob import Blob
 from unshard.containers.place import open_place
+from unshard.containers.storage import Storage
+from unshard.containers.tensor import Tensor
 from unshard.flows import handover
-from unshard.parity import gate, streaming
-from unshard.pipeline import proof
+from unshard.parity import gate, read_ahead, streaming
+from unshard.pipeline import proof, slow_imports
 from unshard.weights import writer
 
 INDEXES = [
@@ -128,3 +135,40 @@ def test_in_shares_every_fault_is_caught(name, converted, spread, tmp_path, subt
                 assert re.search(
                     place, spread(planned, open_place(export.save())).first_difference()
                 )
+
+
+@pytest.mark.parametrize("tokens", [1, 48, 300])
+@pytest.mark.parametrize("is_kernel", [False, True])
+def test_products_of_large_matrices(tokens, is_kernel):
+    random = torch.Generator().manual_seed(0)
+    weights = torch.randn(1100, 1300, generator=random).bfloat16()
+    storage = Storage(Blob.of("", weights.view(torch.uint8).numpy().tobytes()))
+    stored, exact = Tensor.over("", "bfloat16", (1100, 1300), storage), weights.double()
+    product, exact = (
+        (streaming.times, exact) if is_kernel else (streaming.times_transposed, exact.T)
+    )
+    x = torch.randn(1, tokens, 2 * len(exact), generator=random)[..., ::2]
+    with read_ahead.pool():
+        torch.testing.assert_close(
+            product(x, stored), (x.double() @ exact).float(), atol=1e-3, rtol=0
+        )
+
+
+def test_all_jobs_run_while_the_imports_take_a_core(monkeypatch):
+    monkeypatch.setattr(workers, "a_core_is_taken", taken := threading.Event())
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    taken.set()
+    threads = []
+    workers.run_all(lambda: threads.append(threading.get_ident()) for _ in range(100))
+    assert len(threads) == 100 and len(set(threads)) == 1
+
+
+@pytest.mark.parametrize("is_collecting", [False, True])
+def test_the_imports_leave_the_garbage_collector_as_it_was(is_collecting):
+    gc.enable() if is_collecting else gc.disable()
+    try:
+        with slow_imports.meanwhile("json", "no_such_module"):
+            pass
+        assert gc.isenabled() == is_collecting and not workers.a_core_is_taken.is_set()
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ import pickle
 import random
 import shutil
 import tarfile
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.support import sources
 from tests.support.cases import CONVERTIBLE, case
 from tests.support.sources import EXAMPLE, files_of
 from unshard.sources.megatron import tensor_keys
-from unshard.weights.schema_check import SchemaCheck
+from unshard.weights.schema_check import meanwhile, started_early
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234567\n"
 # Bytes are flipped only in these and in gzip. Nothing covers plain or zstd chunks, or text.
@@ -235,13 +236,15 @@ def test_things_that_are_no_checkpoint(converted, tmp_path):
         refused(source, tmp_path, words)
 
 
-def test_the_schemas_refuse_in_their_own_process():
+@pytest.mark.parametrize("start", [nullcontext, started_early])
+def test_the_schemas_refuse_in_their_own_process(start):
     planned = sources.planned(EXAMPLE.source)
     source, target = list(planned.source_manifest()), list(planned.target_manifest())
-    SchemaCheck(source, target).require()
+    with start(), meanwhile(source, target):
+        pass
     faulty = [target[1] | {"shape": [-1]}, target[2] | {"dtype": "int8"}, *target[2:]]
-    with pytest.raises(unshard.Refusal) as refusal:
-        SchemaCheck(source, faulty).require()
+    with pytest.raises(unshard.Refusal) as refusal, start(), meanwhile(source, faulty):
+        pass
     for words in ("used or dropped", "uniqueness", "isin"):
         assert words in str(refusal.value)
 

@@ -12,9 +12,8 @@ from unshard.pipeline.out import Out
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Record, write_json
 from unshard.pipeline.workspace import Workspace
-from unshard.weights import copies, writer
+from unshard.weights import copies, schema_check, writer
 from unshard.weights.plan import Shard
-from unshard.weights.schema_check import SchemaCheck
 
 # Puts these shards into the workspace, and returns the CRC-32 of each.
 ShardWriter = Callable[[Planned, list[Shard], Workspace], dict[str, int]]
@@ -62,7 +61,7 @@ def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Rema
     plan, workspace = planned.target.plan, out.workspace
     with (
         progress.step("remap"),
-        SchemaCheck(planned.source_manifest(), planned.target_manifest()) as schemas,
+        schema_check.meanwhile(planned.source_manifest(), planned.target_manifest()),
         proof.importing_meanwhile(planned.options),
     ):
         copies.require_equal(plan.copies)
@@ -71,7 +70,6 @@ def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Rema
         missing = [shard for shard in plan.shards if shard.file not in kept]
         workspace.require_space(sum(shard.size for shard in missing))
         weights = kept | write(planned, missing, workspace)
-        schemas.require()
     return Remapped(planned, out, weights, None)
 
 

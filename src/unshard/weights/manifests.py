@@ -1,11 +1,14 @@
 """The two tables that account for every tensor: what was stored, and what is written."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from unshard.sources.checkpoint import Inventory
-from unshard.weights.plan import Plan
+if TYPE_CHECKING:  # the schemas' process imports this file, and needs none of these
+    from unshard.sources.checkpoint import Inventory
+    from unshard.weights.plan import Plan
 
 Row = dict[str, Any]
 ROLE_SEPARATOR = " + "  # between those of an output that joins several
