@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.cases import CASES, Case
-from benchmarks.timing import Cost, files_of, measure, set_cache
+from benchmarks.timing import Cost, files_of, measure, set_cache, timed
 
 ROOT = Path(__file__).parents[1]
 PYTHON = sys.executable
@@ -58,50 +58,55 @@ def generated(case: Case, folder: Path) -> Path:
 
 
 def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | None) -> dict:
-    out, baseline = folder / "out", folder / "baseline" if case.lean else source
+    baseline = folder / "baseline" if case.lean else source
     size = sum(file.stat().st_size for file in files_of(source))
     costs: dict[str, list[Cost]] = {}
+    releases = [None, earlier] if earlier and case.has_baseline else [None]
 
-    def take(name: str, command: list, result: Path | None = None, cold: bool = False) -> None:
-        """`result` is cleared first. Where unshard made it, it is compared with the baseline."""
-        if result:
-            shutil.rmtree(result, ignore_errors=True)
-        set_cache(source, warm=case.fits_in_memory and not cold)
-        costs.setdefault(name, []).append(measure(command, folder))
-        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean", report.EARLIER))
-        if result and is_new and case.has_baseline:
-            made = next(result.glob("**/config.json")).parent
+    def take(name: str, command: list, result: str = "", cold: bool = False) -> None:
+        """Each release has a working folder, where `result` is cleared first."""
+        is_ours = command[0] != PYTHON
+        for release in releases if is_ours else [None]:
+            (home := folder / ("earlier" if release else "now")).mkdir(exist_ok=True)
+            if result:
+                shutil.rmtree(home / result, ignore_errors=True)
+            set_cache(source, warm=case.fits_in_memory and not cold)
+            cost = timed(by_release(release, command), home, size)
+            costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
+        if is_ours and result and case.has_baseline and len(costs[name]) == 1:
+            made = next((folder / "now" / result).glob("**/config.json")).parent
             measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
 
     dtype = ["--dtype", case.dtype] if case.dtype else []
-    floor = [PYTHON, "-m", "benchmarks.floor", source, out]
-    convert = ["unshard", "convert", source, out, *dtype]
+    floor = [PYTHON, "-m", "benchmarks.floor", source, "out"]
+    convert = ["unshard", "convert", source, "out", *dtype]
     for _ in range(repeats if case.fits_in_memory else 1):
         if case.lean:
-            take("lean", [PYTHON, "-m", "benchmarks.lean", case.key, source, baseline], baseline)
-        take("floor", floor, out)
-        take("no parity", [*convert, "--no-parity"], out)
+            lean = [PYTHON, "-m", "benchmarks.lean", case.key, source, baseline]
+            take("lean", lean, str(baseline))
+        take("floor", floor, "out")
+        take("no parity", [*convert, "--no-parity"], "out")
         take("inspect", ["unshard", "inspect", source])
-        take("numpy", [PYTHON, "-c", "import numpy"])
-        take("help", ["unshard", "--help"])
         if case.parity:
-            take("convert", convert, out)
-        if earlier and case.has_baseline:
-            take(report.EARLIER, [earlier, *convert[1:], "--no-parity"], out)
-            if case.parity:
-                take(f"{report.EARLIER}, proven", [earlier, *convert[1:]], out)
+            take("convert", convert, "out")
     if case.every_interface:
-        take("floor, cold", floor, out, cold=True)
-        take("no parity, cold", [*convert, "--no-parity"], out, cold=True)
-        take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], out)
-        take("verify", ["unshard", "verify", source, out])
-        measure([PYTHON, "-c", BARE_START], folder)  # creates both databases
+        take("help", ["unshard", "--help"])
+        take("floor, cold", floor, "out", cold=True)
+        take("no parity, cold", [*convert, "--no-parity"], "out", cold=True)
+        take("verify", ["unshard", "verify", source, "out"])
+        take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], "out")
+        for release in releases:  # creates the databases
+            measure([PYTHON, "-c", BARE_START], folder / ("earlier" if release else "now"))
         take("bare start", [PYTHON, "-c", BARE_START])
-        take("run", ["unshard", "run", source], folder / "models")
-        measure(["unshard", "init", source, "--name", "staged"], folder)
-        take("dvc repro", ["dvc", "repro"], folder / "models")
+        take("run", ["unshard", "run", source], "models")
+        take("init", ["unshard", "init", source, "--name", "staged"])
+        take("dvc repro", ["dvc", "repro"], "models")
         take("dvc repro, again", ["dvc", "repro"])
     return {"key": case.key, "bytes": size, "costs": best_of(costs)}
+
+
+def by_release(commands: Path | None, command: list) -> list:
+    return ["env", f"PATH={commands}:{os.environ['PATH']}", *command] if commands else command
 
 
 def bench_merge(case: Case, base: Path, folder: Path, repeats: int) -> dict:
@@ -128,11 +133,10 @@ def bench_evaluation(case: Case, source: Path, folder: Path, repeats: int) -> di
 
 
 def bench_index(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | None) -> dict:
-    convert = ["convert", source, "out", "--no-parity"]
-    commands = {report.EARLIER: [earlier, *convert]} if earlier else {}
-    return bench_commands(
-        case, source, folder, repeats, commands | {"no parity": ["unshard", *convert]}
-    )
+    commands = {"no parity": ["unshard", "convert", source, "out", "--no-parity"]}
+    if earlier:
+        commands[f"no parity{report.EARLIER}"] = by_release(earlier, commands["no parity"])
+    return bench_commands(case, source, folder, repeats, commands)
 
 
 def bench_bucket(case: Case, source: Path, folder: Path, repeats: int) -> dict:
@@ -167,15 +171,12 @@ def bench_machine(case: Case, source: Path, folder: Path, repeats: int) -> dict:
 
 def bench_commands(case: Case, base: Path, folder: Path, repeats: int, commands: dict) -> dict:
     costs: dict[str, list[Cost]] = {}
+    size = sum(file.stat().st_size for file in files_of(base))
     for _, (name, command) in product(range(repeats), commands.items()):
         shutil.rmtree(folder / "out", ignore_errors=True)
         set_cache(base.parent, warm=True)
-        costs.setdefault(name, []).append(measure(command, folder))
-    return {
-        "key": case.key,
-        "bytes": sum(file.stat().st_size for file in files_of(base)),
-        "costs": best_of(costs),
-    }
+        costs.setdefault(name, []).append(timed(command, folder, size))
+    return {"key": case.key, "bytes": size, "costs": best_of(costs)}
 
 
 def best_of(costs: dict[str, list[Cost]]) -> dict[str, Cost]:
@@ -191,7 +192,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the best time of these counts")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure")
     parser.add_argument("--sources", type=Path, help="a folder that keeps the checkpoints")
-    parser.add_argument("--earlier", type=Path, help="the command of another release, to compare")
+    parser.add_argument("--earlier", type=Path, help="the bin folder of another release")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
     arguments.results.mkdir(parents=True, exist_ok=True)

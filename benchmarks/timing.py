@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -41,6 +42,15 @@ def measure(command: list, folder: Path) -> Cost:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read().decode()[-3000:]}")
     return Cost(seconds, max(usage.ru_maxrss * 1024, *sums) / 1e6)
+
+
+def timed(command: list, folder: Path, size: int) -> Cost:
+    """A virtual machine hands idle memory back to its host, and whoever runs next would wait for
+    it, up to twice as long. So enough for a command on `size` bytes is used just before."""
+    os.sync()
+    enough = min(size + (2 << 30), psutil.virtual_memory().free * 3 // 4)
+    subprocess.run([sys.executable, "-c", f"import numpy; numpy.ones({enough}, 'u1')"], check=True)
+    return measure(command, folder)
 
 
 def files_of(path: Path) -> list[Path]:

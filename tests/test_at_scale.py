@@ -144,14 +144,11 @@ def test_products_of_large_matrices(tokens, is_kernel):
     weights = torch.randn(1100, 1300, generator=random).bfloat16()
     storage = Storage(Blob.of("", weights.view(torch.uint8).numpy().tobytes()))
     stored, exact = Tensor.over("", "bfloat16", (1100, 1300), storage), weights.double()
-    product, exact = (
-        (streaming.times, exact) if is_kernel else (streaming.times_transposed, exact.T)
-    )
+    product = streaming.times if is_kernel else streaming.times_transposed
+    exact = exact if is_kernel else exact.T
     x = torch.randn(1, tokens, 2 * len(exact), generator=random)[..., ::2]
     with read_ahead.pool():
-        torch.testing.assert_close(
-            product(x, stored), (x.double() @ exact).float(), atol=1e-3, rtol=0
-        )
+        assert (product(x, stored) - x.double() @ exact).abs().max() < 1e-3
 
 
 def test_all_jobs_run_while_the_imports_take_a_core(monkeypatch):
