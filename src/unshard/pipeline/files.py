@@ -3,16 +3,23 @@
 import fcntl
 import os
 import shutil
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from unshard.containers.blob import write_at
 from unshard.weights.write_back import STRETCH_BYTES, WriteBack
+from unshard.workers import run_all
 
 FICLONE = 0x40049409  # Linux's request for a reflink; Python names it from 3.12
 
 
-def copy(source: Path, target: Path) -> None:
-    """A copy of its own, which takes no space where the file system has reflinks."""
+def copy(names: Iterable[str], source: Path, target: Path) -> None:
+    """Copies of their own, which take no space where the file system has reflinks."""
+    run_all(partial(_copy_file, source / name, target / name) for name in names)
+
+
+def _copy_file(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb", buffering=0) as new:
         try:

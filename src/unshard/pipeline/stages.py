@@ -120,8 +120,7 @@ class Stages:
             work.record and work.record.weights_recipe == planned.weights_recipe and work.is_intact
         ):
             return build.write_shards(planned, shards, workspace)
-        for shard in shards:
-            files.copy(self._work / shard.file, workspace.model / shard.file)
+        files.copy((shard.file for shard in shards), self._work, workspace.model)
         return {shard.file: work.record.files[shard.file] for shard in shards}
 
     def _take_verdict(self, built: Built) -> Proven:

@@ -50,13 +50,11 @@ class StoredModel:
 
     def write(self, folder: Path, names: list[str]) -> None:
         """Only these files, and in a copy that no write to `folder` can reach."""
-        for name in (Path(name) for name in names):
-            if self._folder:
-                files.copy(folder / name, self._folder / WEIGHTS / name)
-            else:
-                self._repository.log_artifact(
-                    str(folder / name), (WEIGHTS / name).parent.as_posix()
-                )
+        if self._folder:
+            files.copy(names, folder, self._folder / WEIGHTS)
+            return
+        for name in map(Path, names):
+            self._repository.log_artifact(str(folder / name), (WEIGHTS / name).parent.as_posix())
 
     def record(self) -> Record | None:
         """None if it is missing or damaged."""
