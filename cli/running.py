@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from unshard.containers.place import open_place
 from unshard.errors import FailedSteps, Refusal, UnshardError, UsageError
 from unshard.flows import children
 from unshard.flows.server import prefect_api
-from unshard.pipeline import progress
+from unshard.pipeline import progress, proof
 from unshard.pipeline.params import FILE, Model, Params
 from unshard.privacy import printable
 from unshard.registry.address import require_name, tracking_uri
@@ -35,14 +35,14 @@ def run(source: str | None, name: str | None, out: str | None, flags: dict[str, 
         raise UsageError("--out is for one model. Give a SOURCE, or choose one with --name.")
     # Whatever can be told at once should not wait for a server.
     models = [replace(model, options=params.layered(model.options, flags)) for model in models]
+    needed = [module for m in models for module in proof.modules(params.options(m.options))]
     for model in models:
-        params.options(model.options)
         if model.name:
             require_name(model.name)
     if source and not open_place(source).exists():
         raise Refusal(f"{source} does not exist.")
 
-    with display.showing_progress(), _quiet_prefect():
+    with display.showing_progress(), _quiet_prefect(needed=needed):
         from unshard.flows.batch import attempt, convert_ahead
 
         convert_ahead(models, params)
@@ -100,12 +100,12 @@ def look_once() -> int:
 
 
 @contextmanager
-def _quiet_prefect(lasting: bool = False) -> Iterator[str]:
+def _quiet_prefect(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[str]:
     """Each outcome is told once, in our own words. Prefect's page keeps its whole log."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with ExitStack() as stack:
         with progress.step("prefect"):
-            api = stack.enter_context(prefect_api(lasting))
+            api = stack.enter_context(prefect_api(lasting, needed))
         yield api
 
 

@@ -8,6 +8,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 
 from unshard.flows.batch import convert_one
 from unshard.flows.server import prefect_api
+from unshard.pipeline import proof
 from unshard.pipeline.api import Address, Keywords
 from unshard.pipeline.options import Options
 from unshard.pipeline.params import Model, Params
@@ -29,6 +30,7 @@ def run(
     params, typed = Params(), vars(Options(**options))  # type: ignore[arg-type]
     given = params.layered(params.listed_options(name), {key: typed[key] for key in options})
     is_in_a_flow = FlowRunContext.get() or TaskRunContext.get()
-    with nullcontext() if is_in_a_flow else prefect_api():
+    needed = proof.modules(params.options(given))
+    with nullcontext() if is_in_a_flow else prefect_api(needed=needed):
         model = Model(name or "", os.fspath(source), given)
         return convert_one(model, params, os.fspath(out) if out else None)

@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from unittest.mock import patch
 
 from filelock import FileLock
 
 from unshard.flows import children
+from unshard.pipeline import slow_imports
 from unshard.privacy import without_credentials
 
 USUAL_PORT = 4200
@@ -22,8 +23,11 @@ NO_SCHEDULING = {
 
 
 @contextmanager
-def prefect_api(lasting: bool = False) -> Iterator[str]:
-    """A `lasting` server has its page, its scheduler and, if that is free, the usual port."""
+def prefect_api(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[str]:
+    """A `lasting` server has its page, its scheduler and, if that is free, the usual port.
+
+    The `needed` modules are imported while the server starts.
+    """
     from prefect.settings import get_current_settings
 
     settings = get_current_settings()
@@ -41,9 +45,8 @@ def prefect_api(lasting: bool = False) -> Iterator[str]:
             environment = {"PREFECT_API_URL": url} | ({} if lasting else NO_SCHEDULING)
             server = children.Server("prefect", arguments, port, environment)
             stack.callback(server.stop)
-            import unshard.flows.conversion  # noqa: F401 - slow too, so done while the server starts
-
-            server.wait_until_up(HEALTH)
+            with slow_imports.meanwhile("unshard.flows.batch", "unshard.registry.store", *needed):
+                server.wait_until_up(HEALTH)
         stack.enter_context(_using(url))
         stack.callback(_wait_for_records)
         yield url

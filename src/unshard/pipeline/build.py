@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import unshard
-from unshard.pipeline import progress, proof, record
+from unshard.pipeline import progress, proof, record, slow_imports
 from unshard.pipeline.contents import Contents
 from unshard.pipeline.destination import Destination
 from unshard.pipeline.out import Out
@@ -62,7 +62,7 @@ def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Rema
     with (
         progress.step("remap"),
         schema_check.meanwhile(planned.source_manifest(), planned.target_manifest()),
-        proof.importing_meanwhile(planned.options),
+        slow_imports.meanwhile(*proof.modules(planned.options)),
     ):
         copies.require_equal(plan.copies)
         kept = workspace.resume(plan.shards)

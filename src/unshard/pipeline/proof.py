@@ -1,7 +1,6 @@
 """The parity step: opens both sides, and hands them to the gate."""
 
 import hashlib
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -26,11 +25,10 @@ if TYPE_CHECKING:
     from unshard.parity.text import SourceText
 
 
-def importing_meanwhile(options: Options) -> AbstractContextManager[None]:
-    if options.no_parity:
-        return nullcontext()
-    modules = ["unshard.parity.gate", "transformers.modeling_utils", *["peft"] * options.adapter]
-    return slow_imports.meanwhile(*modules)
+def modules(options: Options) -> list[str]:
+    """Those of the proof that are slow to import."""
+    slow = ["unshard.parity.gate", "transformers.modeling_utils", *["peft"] * options.adapter]
+    return [] if options.no_parity else slow
 
 
 def recording(options: Options) -> tuple[dict[str, Tensor] | None, str | None]:
@@ -70,7 +68,7 @@ def judge(planned: Planned, folder: Place, elsewhere: "Elsewhere | None" = None)
         return Verdict()
     target = planned.target
     with progress.step("parity"), without_blas_threads(), written.tokenizer_on_disk(folder) as copy:
-        with importing_meanwhile(planned.options):
+        with slow_imports.meanwhile(*modules(planned.options)):
             if not elsewhere:
                 planned.download()
             writer.unpack_source(target.all_shards)

@@ -1,7 +1,8 @@
-"""torch and Transformers take seconds to import, so that is done beside other work."""
+"""torch, Transformers and MLflow take seconds to import, so that is done beside other work."""
 
 import gc
 import importlib
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,11 +15,12 @@ from unshard.workers import a_core_is_taken
 def meanwhile(*modules: str) -> Iterator[None]:
     """A failure is left for the import statement that needs the module."""
     with telemetry_off(), ThreadPoolExecutor(1) as pool:
-        pool.submit(_import, modules)
+        if missing := [module for module in modules if module not in sys.modules]:
+            pool.submit(_import, missing)
         yield
 
 
-def _import(modules: tuple[str, ...]) -> None:
+def _import(modules: list[str]) -> None:
     """They make a million lasting objects, and looking for garbage there takes a sixth longer."""
     was_collecting = gc.isenabled()
     gc.disable()
