@@ -19,13 +19,23 @@ UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL")
 
 def main() -> None:
     gc.set_threshold(200_000, 20, 100)  # imports and plans make millions of lasting objects
-    atexit.register(gc.freeze)  # or exiting would walk through them all once more
-    sys.setswitchinterval(0.0005)  # so that an import cannot starve the copying threads
     sys.modules.update(dict.fromkeys(UNNEEDED))  # type: ignore[arg-type]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     os.environ.update(TELEMETRY_OFF | dict(os.environ))
-    execute(sys.argv[1:])
+    code = 1
+    atexit.register(lambda: _end(code))  # the first, so it runs after the libraries' own
+    try:
+        execute(sys.argv[1:])
+    except SystemExit as end:
+        code = int(end.code or 0)
+        raise
+
+
+def _end(code: int) -> None:
+    """Freeing the objects of torch and Transformers one by one would take half a second."""
+    sys.stdout.flush()
+    os._exit(code)
 
 
 def _interrupt(*_: object) -> None:
