@@ -114,7 +114,7 @@ class _Look:
             self._memory.expire_all_but(model.name, map(watched.request, watched.finished))
         device = self._params.options(model.options).device
         result = self._store.promote(model.name, watched.run, text, device)
-        for line in (*result.changes, *result.unscored):
+        for line in (*result.moves.values(), *result.removals, *result.unscored):
             say(f"{model.name}: {line}", logging.ERROR if result.is_stuck else logging.INFO)
         if result.is_stuck:
             self._report(model, Refusal(*result.unscored))

@@ -22,7 +22,8 @@ BASE_SUFFIX = "-adapter-base"
 class Promotion:
     holders: dict[str, int]  # of unshard's aliases
     notes: list[str]  # what people should know of the outcome
-    changes: list[str]
+    moves: dict[str, str]  # what to say of each alias that moved
+    removals: list[str]
     unscored: list[str]  # why versions have no loss on the text
     is_stuck: bool = False  # none has one, so the best is not known
 
@@ -31,7 +32,7 @@ def promote(
     client: Any, params: Params, name: str, run: Run, text: Text | None, arrival: Arrival | None
 ) -> Promotion:
     if not (model := queries.model(client, name)):
-        return Promotion({}, [], [], [])
+        return Promotion({}, [], {}, [], [])
     versions = queries.versions(client, name)
     newest, champion = (Alias(client, model, n, versions) for n in (NEWEST, params.registry.alias))
     furthest = Furthest(
@@ -58,10 +59,10 @@ def promote(
         facts += [f"loss {losses[number]:.4f}"] if number in losses else []
         return f"version {number}" + (f" ({', '.join(facts)})" if facts else "")
 
-    changes, notes = [], []
+    moves, notes = {}, []
     for alias, number in choices.items():
         if alias.move(number):
-            changes.append(f"{alias.name} went to {called(number)}.")
+            moves[alias.name] = f"{alias.name} went to {called(number)}."
         if alias.is_pinned:
             notes.append(
                 f"{alias.name} is pinned: it was moved to {called(alias.holder)} by hand, and "
@@ -73,11 +74,12 @@ def promote(
     needed = {number for number in (best, latest, arrived, *unscored) if number}
     if params.registry.keep and not losses:
         needed |= _best_on_an_earlier_text(client, versions)
-    if removed := _remove_old(client, params, name, needed):
-        changes.append(f"registry.keep removed {', '.join(removed)}.")
+    removed = _remove_old(client, params, name, needed)
+    removals = [f"registry.keep removed {', '.join(removed)}."] if removed else []
     holders = {alias.name: alias.holder for alias in choices if alias.holder}
     causes = {why: f"Version {number} has no loss: {why}" for number, why in unscored.items()}
-    return Promotion(holders, notes, changes, list(causes.values()), bool(unscored and not losses))
+    is_stuck = bool(unscored and not losses)
+    return Promotion(holders, notes, moves, removals, list(causes.values()), is_stuck)
 
 
 def _losses(curve: Curve, versions: list[Any]) -> tuple[dict[int, float], dict[int, str]]:

@@ -91,11 +91,8 @@ class Store:
             )
         number = int(version.version)
         aliases = [alias for alias, holder in result.holders.items() if holder == number]
-        notes = (
-            [c for c in result.changes if f" went to version {number}" not in c]
-            + result.notes
-            + result.unscored
-        )
+        to_others = [line for alias, line in result.moves.items() if alias not in aliases]
+        notes = to_others + result.removals + result.notes + result.unscored
         return Version(name, number, version.tags["fingerprint"], is_new, aliases, notes)
 
     def promote(self, name: str, run: Run, text: Text | None, device: str) -> Promotion:
