@@ -11,6 +11,7 @@ import torch
 
 from unshard.workers import MOST_THREADS, cores
 
+WAITING = 2  # threads beyond the cores, so that those work while others wait for the disk
 T = TypeVar("T")
 R = TypeVar("R")
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
@@ -22,7 +23,7 @@ def threads() -> int:
 
 @contextmanager
 def pool() -> Iterator[None]:
-    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as executor:
+    with ThreadPoolExecutor(min(cores() + WAITING, MOST_THREADS)) as executor:
         token = _pool.set(executor)
         try:
             yield
