@@ -11,7 +11,6 @@ import torch
 
 from unshard.workers import MOST_THREADS, cores
 
-WAITING = 2  # threads beyond the cores, so that those work while others wait for the disk
 T = TypeVar("T")
 R = TypeVar("R")
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
@@ -23,7 +22,7 @@ def threads() -> int:
 
 @contextmanager
 def pool() -> Iterator[None]:
-    with ThreadPoolExecutor(min(cores() + WAITING, MOST_THREADS)) as executor:
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as executor:
         token = _pool.set(executor)
         try:
             yield
