@@ -13,8 +13,8 @@ from unshard.cli.failures import INTERRUPTED, explain
 from unshard.privacy import TELEMETRY_OFF
 
 TIDY_SECONDS = 6
-# Transformers imports these if it finds them, for images and training.
-UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL")
+# Transformers imports these if it finds them, for images, training and fused kernels.
+UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL", "kernels")
 
 
 def main() -> None:

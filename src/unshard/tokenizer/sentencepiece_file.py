@@ -1,6 +1,7 @@
 """A sentencepiece model, with the tokens that NeMo, Megatron-LM or seqio append to it."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -79,6 +80,10 @@ class SentencePieceFile(Vocabulary):
         return [piece.piece for piece in self._proto.pieces] + list(self._new_ids)
 
     def build(self) -> Tokenizer:
+        return self._exported
+
+    @cached_property
+    def _exported(self) -> Tokenizer:
         if self._reader.keeps_spaces or self._reader.lone_space:
             return spacing_export.to_tokenizer(self._proto, self.appended, self._reader)
         return sentencepiece_export.to_tokenizer(self._proto, self.appended)
