@@ -20,8 +20,9 @@ def fingerprint(checkpoint: Checkpoint, inputs: Inputs, options: Options, target
     Stored models are known by it, so it holds no name or order of our own.
     """
     inventory, plan = checkpoint.inventory, target.plan
-    unused = () if target.peft else plan.unused  # an adapter is known by its base too
-    left_out = (piece for role in unused for piece in inventory.parameters[role].pieces)
+    left_out = (
+        piece for role in target.unread_roles for piece in inventory.parameters[role].pieces
+    )
     unread = {storage for piece in left_out for storage in piece.storages()}
     unread -= set(storages_of(plan.shards))
     is_cast = any(

@@ -80,12 +80,11 @@ class Planned(Loaded):
 
     def download(self, spare_bytes: int = 0) -> None:
         """Brings what the plan reads of a distant source onto the disk, if there is room."""
-        inventory, plan = self.checkpoint.inventory, self.target.plan
+        inventory, unused = self.checkpoint.inventory, self.target.unread_roles
         if not any(
             place.is_distant for place in (self.source, self.base and self.base.place) if place
         ):
             return
-        unused = () if self.target.peft else plan.unused
         names = {
             t.name
             for role, p in inventory.parameters.items()

@@ -1,5 +1,6 @@
 """Config synthesis: what a checkpoint will become. Nothing here reads weights or writes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from unshard.pipeline.options import Options, parse_size
 from unshard.pipeline.record import json_bytes
 from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.model import Cited, Kind
-from unshard.sources.roles import EMBEDDING, HEAD
+from unshard.sources.roles import EMBEDDING, HEAD, Role
 from unshard.tokenizer.export import SourceTokenizer
 from unshard.weights.plan import Plan, Shard, make_plan
 from unshard.weights.rules import Rule
@@ -47,6 +48,11 @@ class Target:
     @property
     def all_shards(self) -> list[Shard]:
         return self.plan.shards + (self.peft.base.shards if self.peft else [])
+
+    @property
+    def unread_roles(self) -> Collection[Role]:
+        """An adapter is proven over its whole base, and known by it."""
+        return () if self.peft else self.plan.unused
 
     @property
     def architecture(self) -> str:
