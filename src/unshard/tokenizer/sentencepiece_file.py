@@ -1,7 +1,6 @@
 """A sentencepiece model, with the tokens that NeMo, Megatron-LM or seqio append to it."""
 
 from collections.abc import Iterable
-from functools import cached_property
 
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
@@ -67,6 +66,7 @@ class SentencePieceFile(Vocabulary):
     def finish(self, spacing: Spacing) -> None:
         specials = {token: self.id_of(token) or 0 for token in self.appended}
         self._reader = reader = SpacedReader(self._processor, specials, spacing)
+        self._built: Tokenizer | None = None
         self.own_texts = reader.texts()
         self.carried.notes.extend(reader.differences())
 
@@ -80,10 +80,10 @@ class SentencePieceFile(Vocabulary):
         return [piece.piece for piece in self._proto.pieces] + list(self._new_ids)
 
     def build(self) -> Tokenizer:
-        return self._exported
+        self._built = self._built or self._export()
+        return self._built
 
-    @cached_property
-    def _exported(self) -> Tokenizer:
+    def _export(self) -> Tokenizer:
         if self._reader.keeps_spaces or self._reader.lone_space:
             return spacing_export.to_tokenizer(self._proto, self.appended, self._reader)
         return sentencepiece_export.to_tokenizer(self._proto, self.appended)
