@@ -26,6 +26,8 @@ _DVC_SETTINGS = {
 }
 _SOURCE_DEPENDENCY = "        - ${item.source}\n"
 _IGNORED = ("/.unshard/", "/dvc_plots/", "/mlflow.db*", "/mlruns/", "/models/")
+# The record beside them lists their checksums, and building them again is quicker than DVC's MD5.
+_WORK_WEIGHTS = "/.unshard/work/*/*.safetensors"
 
 
 def set_up(folder: Path, source: str | None, name: str | None, options: dict[str, Any]) -> None:
@@ -46,8 +48,9 @@ def set_up(folder: Path, source: str | None, name: str | None, options: dict[str
         for key, value in _DVC_SETTINGS.items():
             _dvc(folder, "config", key, value)
         print("Set up  DVC")
+    _ignore(folder / ".dvcignore", [_WORK_WEIGHTS])
     if has_git:
-        _ignore(folder, _IGNORED)
+        _ignore(folder / ".gitignore", _IGNORED)
 
     models = Params(folder).models.values()
     for model in models:
@@ -111,7 +114,8 @@ def _track(folder: Path, source: str, has_git: bool) -> None:
     if obstacle := _obstacle(folder, path):
         print(f"Left    {name} out of DVC's cache: {obstacle}")
         if has_git:
-            _ignore(folder, ["/" + re.sub(r"([][*?\\ ])", r"\\\1", name.as_posix())])
+            pattern = "/" + re.sub(r"([][*?\\ ])", r"\\\1", name.as_posix())
+            _ignore(folder / ".gitignore", [pattern])
     else:
         _dvc(folder, "add", "--no-relink", "--", str(path))
         print(f"Tracked {name} with DVC")
@@ -126,8 +130,7 @@ def _obstacle(folder: Path, path: Path) -> str | None:
     return None
 
 
-def _ignore(folder: Path, lines: Iterable[str]) -> None:
-    file = folder / ".gitignore"
+def _ignore(file: Path, lines: Iterable[str]) -> None:
     present = file.read_bytes() if file.exists() else b""
     missing = [line for line in map(os.fsencode, lines) if line not in present.splitlines()]
     if missing:

@@ -76,6 +76,10 @@ def test_the_whole_sequence(tmp_path):
     assert (clone / "numbers.nemo").read_bytes() == EXAMPLE.source.read_bytes()
     assert files_of(clone / "models" / "numbers") == files_of(project / "models" / "numbers")
     assert stages_run(clone, "register@numbers") == set()
+    assert not list((clone / ".unshard").rglob("*.safetensors"))
+    edit_text(clone / "params.yaml", "5e-5", "6e-5")
+    assert stages_run(clone, "register@numbers") == {"parity@numbers"}
+    assert stages_run(clone, "register@numbers") == set()
 
 
 def test_without_git_a_failed_gate_publishes_nothing(tmp_path):
@@ -105,6 +109,27 @@ def test_every_input_and_option_reaches_the_model(tmp_path):
         assert stages_run(tmp_path) == {"build@m", "parity@m"}
     assert (tmp_path / "models/m/chat_template.jinja").read_text() == "new"
     assert (tmp_path / "models/m/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("stage", ["parity", "evaluate", "register"])
+@pytest.mark.parametrize("left", [[], ["model.safetensors"], ["model-00001-of-00002.safetensors"]])
+def test_a_build_that_dvc_restored_without_its_weights(stage, left, tmp_path, cli, monkeypatch):
+    params = {"models": {"m": {"source": str(EXAMPLE.source)}}, "evaluate": {"text": "text.txt"}}
+    (tmp_path / "params.yaml").write_text(json.dumps(params))
+    (tmp_path / "text.txt").write_text("one two three\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DVC_EXP_NAME", "needs-no-registry")
+    cli("step", "build", "--model=m")
+    built = files_of(work := tmp_path / ".unshard/work/m")
+    weights = (work / "model.safetensors").read_bytes()
+    (work / "model.safetensors").unlink()
+    for name in left:
+        (work / name).write_bytes(weights[:-64] + bytes(64))
+    cli("step", stage, "--model=m")
+    if stage == "register":
+        assert (tmp_path / "models/m/model.safetensors").read_bytes() == weights
+    else:
+        assert files_of(work) == built
 
 
 def test_the_last_stage_never_publishes_a_stale_build(tmp_path, cli, monkeypatch):

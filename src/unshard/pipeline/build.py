@@ -54,7 +54,9 @@ def write_shards(planned: Planned, shards: list[Shard], workspace: Workspace) ->
     return written
 
 
-def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Remapped:
+def remap(
+    planned: Planned, out: Out, write: ShardWriter = write_shards, will_prove: bool = True
+) -> Remapped:
     proof.require_usable(planned.options)
     if reused := out.reusable():
         return Remapped(planned, out, {}, reused)
@@ -62,7 +64,7 @@ def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Rema
     with (
         progress.step("remap"),
         schema_check.meanwhile(planned.source_manifest(), planned.target_manifest()),
-        slow_imports.meanwhile(*proof.modules(planned.options)),
+        slow_imports.meanwhile(*proof.modules(planned.options) if will_prove else ()),
     ):
         copies.require_equal(plan.copies)
         kept = workspace.resume(plan.shards)

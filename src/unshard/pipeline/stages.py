@@ -21,6 +21,7 @@ from unshard.pipeline import (
     proof,
     recognition,
     release,
+    slow_imports,
     written,
 )
 from unshard.pipeline.build import Built
@@ -67,7 +68,8 @@ class Stages:
         )
 
     def parity(self) -> Verdict:
-        planned, built = self._plan(), Record.read(open_place(self._work))
+        with slow_imports.meanwhile(*proof.modules(self._options)):
+            planned, built = self._plan(), self._whole_build()
         verdict = proof.judge(planned, open_place(self._work))
         subject = {"fingerprint": built.fingerprint}
         write_json(self._reports / "parity.json", verdict.to_json() | subject)
@@ -85,6 +87,7 @@ class Stages:
         """None without a text, or for a model that predicts none."""
         built, found = Record.read(open_place(self._work)), None
         if (text := self._params.text(self.model.name)) and not loss.obstacle(built):
+            built = self._whole_build()
             base = written.base_of(self._plan()) if built.is_adapter else None
             found = loss.measure(open_place(self._work), base, text, self._options.device)
         stored = {"fingerprint": built.fingerprint, "evaluation": found and asdict(found)}
@@ -96,7 +99,7 @@ class Stages:
     def publish(self, register: Callable[[Proven], Version] | None) -> Result:
         """A whole conversion, which takes from the earlier stages what is still current."""
         steps = Steps(
-            remap=partial(build.remap, write=self._take_weights),
+            remap=partial(build.remap, write=self._take_weights, will_prove=False),
             prove=self._take_verdict,
             evaluate=self._take_loss,
             publish=partial(release.publish, register=register),
@@ -111,6 +114,14 @@ class Stages:
     def _plan(self) -> Planned:
         source = planning.open_source(self.model.source, near=self._work.parent)
         return planning.plan(planning.load(source, self._options))
+
+    def _whole_build(self) -> Record:
+        """DVC restores the work folder without its weights, or beside those of another build."""
+        built = Record.read(work := open_place(self._work))
+        if Contents.read(work).is_intact:
+            return built
+        files.remove(self._work)
+        return self.build().record
 
     def _take_weights(
         self, planned: Planned, shards: list[Shard], workspace: Workspace
