@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -221,12 +222,15 @@ def step(
     ] = None,
 ) -> None:
     """Run one DVC stage of one model in params.yaml."""
-    from unshard.cli import stages
+    from unshard.weights import schema_check
 
     name = (model or os.environ.get("DVC_STAGE", "")).rpartition("@")[2]
     if not name:
         raise UsageError("Outside a DVC stage, name the model with --model.")
-    stages.run(stage, name)
+    with schema_check.started_early() if stage is Stage.BUILD else nullcontext():
+        from unshard.cli import stages
+
+        stages.run(stage, name)
 
 
 @app.command()

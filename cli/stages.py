@@ -4,10 +4,11 @@ import os
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 from unshard.cli import display
+from unshard.pipeline import slow_imports
 from unshard.pipeline.params import Params
+from unshard.pipeline.release import Proven, Version
 from unshard.pipeline.stages import Stages
 from unshard.registry import logging_failure, open_store
 from unshard.registry.address import require_name
@@ -35,9 +36,12 @@ def run(stage: str, name: str) -> None:
 
 def _register(stages: Stages, params: Params, caller: Caller, experiment: str | None) -> None:
     name = stages.model.name
-    register = None if experiment else partial(open_store(params, caller).register, name)
-    with display.showing_progress():
-        result = stages.publish(register)
+
+    def register(proven: Proven) -> Version:
+        return open_store(params, caller).register(name, proven)
+
+    with display.showing_progress(), slow_imports.meanwhile("unshard.registry.store"):
+        result = stages.publish(None if experiment else register)
     if experiment:
         note = (
             "A DVC experiment registers nothing. To register this one, run "
