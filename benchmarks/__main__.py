@@ -65,15 +65,15 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
 
     def take(name: str, command: list, result: str = "", cold: bool = False) -> None:
         """Each release has a working folder, where `result` is cleared first."""
-        is_ours = command[0] != PYTHON
-        for release in releases if is_ours else [None]:
+        for release in [None] if command[0] == PYTHON else releases:
             (home := folder / ("earlier" if release else "now")).mkdir(exist_ok=True)
             if result:
                 shutil.rmtree(home / result, ignore_errors=True)
             set_cache(source, warm=case.fits_in_memory and not cold)
             cost = timed(by_release(release, command), home, size)
             costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
-        if is_ours and result and case.has_baseline and len(costs[name]) == 1:
+        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
+        if result and is_new and case.has_baseline:
             made = next((folder / "now" / result).glob("**/config.json")).parent
             measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
 
