@@ -40,7 +40,8 @@ def _register(stages: Stages, params: Params, caller: Caller, experiment: str | 
     def register(proven: Proven) -> Version:
         return open_store(params, caller).register(name, proven)
 
-    with display.showing_progress(), slow_imports.meanwhile("unshard.registry.store"):
+    needed = [] if experiment else ["unshard.registry.store"]
+    with display.showing_progress(), slow_imports.meanwhile(*needed):
         result = stages.publish(None if experiment else register)
     if experiment:
         note = (
