@@ -184,8 +184,9 @@ def test_a_new_text_is_evaluated_and_an_experiment_registers_nothing(tmp_path):
     (tmp_path / "valid.txt").write_text("13 = fourteen\n")
     assert stages_run(tmp_path) == set()
     loss = json.loads((tmp_path / "reports/numbers/loss.json").read_text())["loss"]
-    direct = unshard.evaluate(tmp_path / "models/numbers", tmp_path / "valid.txt")
-    assert loss == pytest.approx(direct.loss)  # with another number of threads
+    # As a command, so with as many threads as the stage had.
+    direct = run("unshard", "evaluate", "models/numbers", "--json", cwd=tmp_path)
+    assert loss == json.loads(direct.stdout)["loss"]
     (version,) = services.versions(tmp_path, "numbers")
     assert version.description.startswith(f"Loss {loss:.4f}, parity passed.")
     table = run("dvc", "metrics", "diff", "--all", cwd=tmp_path).stdout.splitlines()
