@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def _end(code: int) -> None:
-    """Freeing the objects of torch and Transformers one by one would take half a second."""
+    """Without freeing the objects of torch and Transformers one by one, which is slow."""
     sys.stdout.flush()
     os._exit(code)
 

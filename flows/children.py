@@ -95,6 +95,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    gc.set_threshold(200_000, 20, 100)  # or a third of its start goes to looking for garbage
+    gc.set_threshold(200_000, 20, 100)  # a server's imports make many lasting objects
     sys.argv = sys.argv[1:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -21,7 +21,7 @@ def meanwhile(*modules: str) -> Iterator[None]:
 
 
 def _import(modules: list[str]) -> None:
-    """They make a million lasting objects, and looking for garbage there takes a sixth longer."""
+    """They make many lasting objects, among which the search for garbage is slow."""
     was_collecting = gc.isenabled()
     gc.disable()
     a_core_is_taken.set()

@@ -13,7 +13,7 @@ from typing import IO
 from unshard.errors import Refusal
 from unshard.weights.manifests import Row
 
-# Collecting garbage during the import, Arrow's strings and tidying up would double the time.
+# Collecting garbage during the import, Arrow's strings and tidying up would each add to the time.
 _PROGRAM = """
 import gc, json, os, sys
 gc.disable()
