@@ -57,7 +57,7 @@ llama-cpp-table: install build/llama-cpp/site
 
 # Each build of torch pins its own GPU libraries, so the lock leaves those out.
 lock: install
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+	$(BIN)/uv pip compile --quiet --universal --all-extras --no-header \
 		--no-annotate pyproject.toml --output-file requirements.lock
 	sed -i.bak -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.bak
 
