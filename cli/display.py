@@ -85,7 +85,7 @@ def _progress_bars() -> Iterator[None]:
             yield
 
 
-def show_result(result: "Result", source: str) -> None:
+def show_result(result: Result, source: str) -> None:
     rows, version = _about(result.record) + _parity(result.verdict), result.version
     rows += [_loss(result.evaluation)] if result.evaluation else []
     rows.append(("Folder", result.out + (" (already there)" if result.reused else "")))
@@ -119,7 +119,7 @@ def _loss(found: Evaluation) -> tuple[str, str]:
     return "Loss", f"{found.loss:.4f} nats for each of {found.tokens:,} tokens"
 
 
-def show_statuses(statuses: "list[StepStatus]") -> None:
+def show_statuses(statuses: list[StepStatus]) -> None:
     if not statuses:
         print("No model has been registered, and params.yaml lists none.")
         return
@@ -134,11 +134,11 @@ def show_statuses(statuses: "list[StepStatus]") -> None:
         )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        line = printable("  ".join(map(str.ljust, row, widths)).rstrip())
+        line = printable("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
         typer.echo(typer.style(line, bold=True) if row is table[0] else line)
 
 
-def show_inspection(found: "Inspection") -> None:
+def show_inspection(found: Inspection) -> None:
     rows = _about(found) + [("Note", note) for note in found.notes]
     _print(rows)
     print()
@@ -146,7 +146,7 @@ def show_inspection(found: "Inspection") -> None:
     _print([(key, f"{value:<12}  {found.origins[key]}") for key, value in values.items()])
 
 
-def _about(about: "Description") -> Rows:
+def _about(about: Description) -> Rows:
     rows = [
         ("Source", about.source_format + ("" if about.step is None else f", step {about.step}")),
         *([("Base", about.base)] if about.base else []),

@@ -74,7 +74,7 @@ def answers(url: str) -> bool:
     try:
         with direct.open(url, timeout=5):
             return True
-    except (OSError, HTTPException):
+    except OSError, HTTPException:
         return False
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from prefect import Flow, Task
 from prefect.context import FlowRunContext
@@ -26,11 +26,8 @@ from unshard.workers import without_blas_threads
 if TYPE_CHECKING:
     from unshard.parity.gate import Trial
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def placed(flow: Flow[P, R], params: Params) -> Flow[P, R]:
+def placed[**P, R](flow: Flow[P, R], params: Params) -> Flow[P, R]:
     """The flow, on the cluster if there is one."""
     address = params.cluster.scheduler
     if not address:
@@ -52,7 +49,7 @@ class Workers:
         self._in_flow: Callable[..., Any] = copy_context().run
 
     @staticmethod
-    def of_this_flow() -> "Workers | None":
+    def of_this_flow() -> Workers | None:
         runner = (flow_run := FlowRunContext.get()) and flow_run.task_runner
         return Workers(runner) if type(runner).__name__ == "DaskTaskRunner" else None
 
@@ -64,7 +61,7 @@ class Workers:
         checksums = self._in_flow(_all, write_shard, jobs)
         return {shard.file: checksum for shard, checksum in zip(shards, checksums, strict=True)}
 
-    def check_layers(self, workspace: Workspace, trial: "Trial") -> list[Verdict]:
+    def check_layers(self, workspace: Workspace, trial: Trial) -> list[Verdict]:
         count = max(1, len(self._runner.client.nthreads()))
         file = handover.put(trial, workspace.shared)
         jobs = ((file, index, count) for index in range(count))
@@ -72,7 +69,7 @@ class Workers:
         return verdicts
 
 
-def _all(task: Task[..., R], jobs: Iterable[tuple[Any, ...]]) -> list[R]:
+def _all[R](task: Task[..., R], jobs: Iterable[tuple[Any, ...]]) -> list[R]:
     futures = [task.submit(*job) for job in list(jobs)]
     wait(futures)  # no worker may still be at it when a failure clears the folder
     return [future.result() for future in futures]

@@ -1,31 +1,28 @@
 """Prefect stores a flow's parameters, and an address among them may hold a password."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from prefect import Flow
 
 from unshard.privacy import without_credentials
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class DiscreetFlow(Flow[P, R]):
+class DiscreetFlow[**P, R](Flow[P, R]):
     """It runs with the parameters as given, and stores them without credentials."""
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         stored: dict[str, Any] = _scrubbed(super().serialize_parameters(parameters))
         return stored
 
-    def with_options(self, **options: Any) -> "DiscreetFlow[P, R]":
+    def with_options(self, **options: Any) -> DiscreetFlow[P, R]:
         changed = super().with_options(**options)
         changed.__class__ = DiscreetFlow  # Prefect always makes its own class
         assert isinstance(changed, DiscreetFlow)
         return changed
 
 
-def flow(name: str, **options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
+def flow[**P, R](name: str, **options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     return lambda function: DiscreetFlow(function, name=name, persist_result=False, **options)
 
 

@@ -108,7 +108,7 @@ class _Look:
     def _promote(self, model: Model, text: Text | None) -> None:
         try:
             watched = Watched.read(model)  # anew, since training has gone on meanwhile
-        except (Refusal, OSError):
+        except Refusal, OSError:
             return  # the next look will say so
         if watched.is_run:
             self._memory.expire_all_but(model.name, map(watched.request, watched.finished))

@@ -79,7 +79,7 @@ def old_transformers() -> Iterator[Judge]:
             try:
                 print(json.dumps([str(out), str(case)]), file=child.stdin, flush=True)
                 answer = json.loads(child.stdout.readline())
-            except (BrokenPipeError, json.JSONDecodeError):
+            except BrokenPipeError, json.JSONDecodeError:
                 raise SystemExit(f"The process with Transformers {OLD_RELEASE} ended.") from None
             if isinstance(answer, str):
                 raise Wrong(answer)

@@ -1,8 +1,5 @@
-"""The parts of CUDA's stand-in that both recorders use, and what Python 3.11 lacks."""
+"""The parts of CUDA's stand-in that both recorders use."""
 
-import sys
-import typing
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +12,10 @@ class Idle:
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __getattr__(self, name: str) -> Callable[..., "Idle"]:
+    def __getattr__(self, name: str) -> Callable[..., Idle]:
         if name.startswith("__"):
             raise AttributeError(name)
         return Idle
-
-
-def backport_python_3_12() -> None:
-    if sys.version_info < (3, 12):
-        typing.override, warn = lambda method: method, warnings.warn
-        warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
 
 
 def is_cuda(device: object) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from itertools import islice
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 from uuid import UUID
 
 from prefect import Task, task
@@ -24,8 +24,6 @@ from prefect.utilities.annotations import opaque
 
 from unshard.pipeline import progress
 
-P = ParamSpec("P")
-R = TypeVar("R")
 RETRY_SECONDS = [2.0, 10.0, 30.0]
 SECONDS_BETWEEN_UPDATES = 3  # an update blocks for a moment
 MOST_ROWS = 1000
@@ -33,7 +31,7 @@ STARTED: list[UUID] = []  # the task runs of this process, whose records may sti
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG)
 
 
-def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+def step[**P, R](name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     def as_task(function: Callable[P, R]) -> Task[P, R]:
         @wraps(function)
         def noted(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -54,7 +52,7 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     return as_task
 
 
-def chained(task: Task[..., R]) -> Callable[..., R]:
+def chained[R](task: Task[..., R]) -> Callable[..., R]:
     """Prefect links a task to the one that made its argument. It need not walk through it."""
     return lambda *values, **more: task(*map(opaque, values), **more)
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from oracle import engine, recurrent, stubs
-from oracle.cpu import Idle, backport_python_3_12, is_cuda, returning
+from oracle.cpu import Idle, is_cuda, returning
 
 _SUMMARY = (
     "torch.cuda calls and the RNG tracker sent to the CPU; gloo for NCCL; torch.compile off; "
@@ -35,7 +35,6 @@ def summary(settings: dict[str, Any]) -> str:
 
 
 def install() -> None:
-    backport_python_3_12()
     for name in ("peft", "transformers.modeling_utils"):  # they would take a stub for a library
         importlib.import_module(name)
     _send_cuda_to_cpu()

@@ -7,15 +7,13 @@ logits random: token dropping, router jitter and forced balancing.
 import shlex
 from collections.abc import Callable
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 from oracle.megatron_lm.case import Case
 
 MOST_RANKS = 4
 # Most mixes stay near a recipe. Far from all of them, there is little to see but a refusal.
 _NUMBERS_OF_CHANGES = (0, 0, 0, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 6)
-
-T = TypeVar("T")
 
 
 class Mix:
@@ -32,7 +30,7 @@ class Mix:
     def set(self, **flags: Any) -> None:
         self.flags |= flags
 
-    def pick(self, *values: T) -> T:
+    def pick[T](self, *values: T) -> T:
         return self.random.choice(values)
 
     def chance(self, share: float) -> bool:

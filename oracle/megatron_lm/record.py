@@ -37,7 +37,7 @@ def record_first(cases: Iterable[Case], folder: Path) -> int:
 def _saved_recipe(folder: Path) -> object:
     try:
         return json.loads((folder / "case.json").read_text(encoding="utf-8"))["recipe"]
-    except (OSError, ValueError, KeyError):
+    except OSError, ValueError, KeyError:
         raise Failed("The folder exists, and is no recording. Choose another.") from None
 
 

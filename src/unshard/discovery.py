@@ -4,9 +4,6 @@ import importlib
 import pkgutil
 from functools import cache
 from types import ModuleType
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 @cache
@@ -15,7 +12,7 @@ def import_all(package: str) -> list[ModuleType]:
     return [importlib.import_module(f"{package}.{file.name}") for file in files]
 
 
-def values_of(package: str, kind: type[T]) -> list[T]:
+def values_of[T](package: str, kind: type[T]) -> list[T]:
     """Those of this kind that the package's files define."""
     values = (value for module in import_all(package) for value in vars(module).values())
     return list({id(value): value for value in values if isinstance(value, kind)}.values())

@@ -6,20 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 Job = Callable[[], object]
 MOST_THREADS = 16
 REQUESTS = 32  # in flight over a network, whatever the number of cores
-T = TypeVar("T")
-R = TypeVar("R")
 a_core_is_taken = threading.Event()  # by a thread that holds the GIL, and that all will wait for
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def without_blas_threads() -> AbstractContextManager[object]:
@@ -55,7 +52,7 @@ def run_all(jobs: Iterable[Job], tick: Callable[[], None] = lambda: None, thread
             stop.set()
 
 
-def each(function: Callable[[T], R], items: Iterable[T], are_requests: bool) -> list[R]:
+def each[T, R](function: Callable[[T], R], items: Iterable[T], are_requests: bool) -> list[R]:
     """As `map`, but requests wait together."""
     if not are_requests:
         return list(map(function, items))

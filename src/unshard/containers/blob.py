@@ -100,7 +100,7 @@ class Scratch:
         self._lock = threading.Lock()
 
     @staticmethod
-    def reading(copy: Path) -> "Scratch":
+    def reading(copy: Path) -> Scratch:
         scratch = Scratch()
         scratch._file = io.FileIO(copy)
         weakref.finalize(scratch, scratch._file.close)
@@ -157,10 +157,10 @@ class Blob(NamedTuple):
     size: int
 
     @staticmethod
-    def of(name: str, data: bytes) -> "Blob":
+    def of(name: str, data: bytes) -> Blob:
         return Blob(name, MemoryFile(data), 0, len(data))
 
-    def part(self, offset: int, size: int, name: str | None = None) -> "Blob":
+    def part(self, offset: int, size: int, name: str | None = None) -> Blob:
         self._require(offset, size)
         return Blob(name or self.name, self.file, self.start + offset, size)
 

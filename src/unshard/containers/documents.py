@@ -5,7 +5,7 @@ What these functions read becomes part of a conversion's identity, by its values
 
 import json
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -13,8 +13,6 @@ from unshard.containers import limits
 from unshard.containers.canonical import canonical_text
 from unshard.containers.place import Place
 from unshard.errors import Refusal, parsing
-
-T = TypeVar("T")
 
 
 class _Loader(yaml.CSafeLoader):
@@ -103,7 +101,7 @@ def read_bytes(place: Place) -> bytes:
     return data
 
 
-def note_values(place: Place, values: T) -> T:
+def note_values[T](place: Place, values: T) -> T:
     """For settings that lie in one file with other things, such as the optimizer's state."""
     place.inputs.note_document(canonical_text(place, values))
     return values

@@ -29,13 +29,13 @@ class Place:
     def __str__(self) -> str:
         return without_credentials(self.address)
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> Place:
         """Names come from strangers' files, so none may lead out of this folder."""
         if not stays_inside(name):
             raise Refusal(f"{self} names the file {name!r}, which lies outside the checkpoint.")
         return self.at(posixpath.normpath(posixpath.join(self.path, name)))
 
-    def at(self, path: str) -> "Place":
+    def at(self, path: str) -> Place:
         return Place(self.store, path, self.inputs)
 
     @property
@@ -52,7 +52,7 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> Place:
         return self.at(posixpath.dirname(self.path))
 
     def find(self) -> Found | None:
@@ -98,11 +98,11 @@ class Place:
         """Those of these small files that the folder has."""
         return {name: found.blob.read() for name in names if (found := (self / name).find())}
 
-    def holding(self, blobs: Mapping[str, Blob]) -> "Place":
+    def holding(self, blobs: Mapping[str, Blob]) -> Place:
         """This archive as a folder of its members."""
         return Place(Archive(str(self), blobs), "/", self.inputs)
 
-    def unnoted(self) -> "Place":
+    def unnoted(self) -> Place:
         """For a look at what is no part of the model, such as the other saves of its run."""
         return replace(self, inputs=Inputs())
 

@@ -58,7 +58,7 @@ class Remote(Store):
         self._listings: dict[str, dict[str, Entry]] = {}
         self._entries: dict[str, Entry | None] = {}
 
-    def without_cache(self) -> "Remote":
+    def without_cache(self) -> Remote:
         fresh = copy(self)
         fresh._listings, fresh._entries = {}, {}
         return fresh

@@ -43,7 +43,7 @@ class Storage:
     def is_verified(self) -> bool:
         return self._stored in (None, self._measured)
 
-    def in_files(self) -> Iterator["Storage"]:
+    def in_files(self) -> Iterator[Storage]:
         """Itself, or those that it is computed from."""
         yield self
 

@@ -41,7 +41,7 @@ class Store(ABC):
     def address(self, path: str) -> str:
         """As a user would type it, with any credentials."""
 
-    def without_cache(self) -> "Store":
+    def without_cache(self) -> Store:
         return self
 
 

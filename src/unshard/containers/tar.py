@@ -45,7 +45,7 @@ def open_archive(place: Place) -> Place:
 
 class _Member(tarfile.TarInfo):
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> _Member:
         member = super().frombuf(buf, encoding, errors)
         if not member.isreg():  # tarfile reads long names and extended headers whole
             limits.enforce("A tar header", "its size in bytes", member.size, limits.CONFIG_BYTES)

@@ -63,12 +63,12 @@ class Tensor:
         storage: Storage,
         offset: int = 0,
         strides: Shape | None = None,
-    ) -> "Tensor":
+    ) -> Tensor:
         chunk = checked_chunk(dtype, (0,) * len(shape), shape, storage, offset, strides)
         return Tensor(name, dtype, shape, lambda: iter([chunk]))
 
     @staticmethod
-    def zeros(dtype: str, shape: Shape) -> "Tensor":
+    def zeros(dtype: str, shape: Shape) -> Tensor:
         storage = Storage(Blob.of("zeros", bytes(dtypes.itemsize(dtype))))
         return Tensor.over("", dtype, shape, storage, strides=(0,) * len(shape))
 
@@ -101,14 +101,14 @@ class Tensor:
         """The ranges of files that it takes, which costs no read."""
         return self._items or [storage.blob for storage in self.storages()]
 
-    def blocks(self, elements: int) -> Iterator[tuple[slice, "Tensor"]]:
+    def blocks(self, elements: int) -> Iterator[tuple[slice, Tensor]]:
         """Runs of whole rows, of about `elements` each."""
         step = max(1, elements // max(1, math.prod(self.shape[1:])))
         for start in range(0, self.shape[0], step):
             stop = min(start + step, self.shape[0])
             yield slice(start, stop), self.slice(0, start, stop)
 
-    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Tensor":
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
         count = len(range(start, stop, step))
         if count == self.shape[axis]:
             return self
@@ -128,7 +128,7 @@ class Tensor:
 
         return Tensor(self.name, self.dtype, _put(self.shape, axis, count), find)
 
-    def unstack(self, axis: int) -> list["Tensor"]:
+    def unstack(self, axis: int) -> list[Tensor]:
         """One tensor for each index of `axis`, found in a single pass over the chunks."""
         found: list[list[Chunk]] = []
 
@@ -143,14 +143,14 @@ class Tensor:
         shape = _drop(self.shape, axis)
         return [Tensor(self.name, self.dtype, shape, find(i)) for i in range(self.shape[axis])]
 
-    def transpose(self) -> "Tensor":
+    def transpose(self) -> Tensor:
         def find() -> Iterator[Chunk]:
             for origin, shape, storage, offset, strides in self.chunks:
                 yield Chunk(origin[::-1], shape[::-1], storage, offset, strides[::-1])
 
         return Tensor(self.name, self.dtype, self.shape[::-1], find)
 
-    def with_axis(self, axis: int) -> "Tensor":
+    def with_axis(self, axis: int) -> Tensor:
         """With one more axis, of length 1."""
 
         def find() -> Iterator[Chunk]:
@@ -160,7 +160,7 @@ class Tensor:
 
         return Tensor(self.name, self.dtype, _insert(self.shape, axis, 1), find)
 
-    def merge_axes(self, axis: int) -> "Tensor":
+    def merge_axes(self, axis: int) -> Tensor:
         """Makes one axis of `axis` and the next."""
         inner = self.shape[axis + 1]
 

@@ -35,7 +35,7 @@ _STORAGE_DTYPES = {
 class SavedTensor:
     """A tensor as the pickle describes it. Optimizer state never gets further than this."""
 
-    archive: "_Archive"
+    archive: _Archive
     key: str
     dtype: str
     offset: int

@@ -16,9 +16,9 @@ class Inert:
     pickled_name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
-    maker: "Inert | None" = None  # of what a call returned
+    maker: Inert | None = None  # of what a call returned
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+    def __new__(cls, *arguments: Any, **_: Any) -> Inert:
         self = super().__new__(cls)
         self.arguments = arguments
         return self
@@ -26,7 +26,7 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def __call__(self, *arguments: Any, **_: Any) -> "Inert":
+    def __call__(self, *arguments: Any, **_: Any) -> Inert:
         made = Inert(*arguments)
         made.maker = self
         return made
@@ -71,8 +71,8 @@ def stand_in(name: str, known: Mapping[str, Callable[..., Any]]) -> Any:
     return function if isinstance(function, Frozen) else lambda *arguments: function(*arguments)
 
 
-def _guarded(load: Callable[[Any], None]) -> Callable[["_Unpickler"], None]:
-    def load_and_check(unpickler: "_Unpickler") -> None:
+def _guarded(load: Callable[[Any], None]) -> Callable[[_Unpickler], None]:
+    def load_and_check(unpickler: _Unpickler) -> None:
         load(unpickler)
         unpickler.check_tuple()
 

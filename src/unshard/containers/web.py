@@ -48,7 +48,7 @@ class Web(Store):
         self._found: dict[str, Found | None] = {}
         self._names: dict[str, list[str] | None] = {}
 
-    def without_cache(self) -> "Web":
+    def without_cache(self) -> Web:
         fresh = copy(self)
         fresh._found, fresh._names = {}, {}
         return fresh

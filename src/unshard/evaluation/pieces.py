@@ -15,7 +15,7 @@ class Piece(NamedTuple):
     labels: list[int]  # what follows the last of those, as many as are scored
     encoded: list[int]  # for an encoder
 
-    def first(self, count: int) -> "Piece":
+    def first(self, count: int) -> Piece:
         """With no more than this many labels."""
         extra = max(0, len(self.labels) - count)
         return Piece(self.ids[: len(self.ids) - extra], self.labels[:count], self.encoded)

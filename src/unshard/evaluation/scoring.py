@@ -57,7 +57,12 @@ class Scorer:
             states = torch.cat(self._together.run(forwards, progress))
         labels = self._ids([label for batch in batches for p in batch for label in p.labels])
         return sum(
-            map(self._loss, states.split(self._most_logits), labels.split(self._most_logits))
+            map(
+                self._loss,
+                states.split(self._most_logits),
+                labels.split(self._most_logits),
+                strict=True,
+            )
         )
 
     def _size(self, piece: Piece) -> float:

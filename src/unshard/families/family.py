@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from unshard.families.scope import Scope, Weight
 from unshard.sources.model import Activation, Block, Model, Op
@@ -12,7 +12,6 @@ from unshard.weights.rules import Expression
 Config = dict[str, Any]  # as a family states it, a value from the checkpoint is `Cited`
 Edit = Callable[[Role, Expression], Expression]
 Edits = dict[Owner, list[Edit]]  # by block, or by the stack or model for what is in no block
-AnOp = TypeVar("AnOp", bound=Op)
 
 ACTIVATIONS: dict[Activation, str] = {
     "gelu": "gelu",
@@ -80,10 +79,10 @@ class Names:
     first_in_layer: tuple[Part, ...] = ()
     zeros_last: bool = False
 
-    def with_peft(self, **differences: Any) -> "Names":
+    def with_peft(self, **differences: Any) -> Names:
         return replace(self, in_peft=InPeft(**differences))
 
-    def but(self, kind: str, **changes: Any) -> "Names":
+    def but(self, kind: str, **changes: Any) -> Names:
         """These names, with other ones in one kind of block."""
         return replace(self, blocks={**self.blocks, kind: replace(self.blocks[kind], **changes)})
 
@@ -106,7 +105,7 @@ class Family:
     forced_words: str = ""
 
 
-def first(model: Model, kind: type[AnOp]) -> AnOp:
+def first[AnOp: Op](model: Model, kind: type[AnOp]) -> AnOp:
     if not (ops := model.ops(kind)):
         raise Unfit(f"needs {kind.__name__}")
     return ops[0]

@@ -45,7 +45,7 @@ class Scope:
         """A small tensor that Transformers keeps in float32, whatever the model's dtype."""
         return Weight(Role(self.owner, part), self._path(part, name), shape, may_be_cast=False)
 
-    def of_expert(self, expert: int | str, part: Part, name: str) -> "Scope":
+    def of_expert(self, expert: int | str, part: Part, name: str) -> Scope:
         path = self._path(part, name).format(expert=expert)
         return replace(self, owner=self.owner._replace(expert=expert), path=path)
 

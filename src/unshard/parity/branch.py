@@ -1,10 +1,8 @@
 """What a block adds to the residual stream, in plain torch. `parity/ops/` has one for each op."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 
@@ -16,8 +14,6 @@ if TYPE_CHECKING:
     from contextlib import ExitStack
 
     from unshard.parity.comparison import Comparison
-
-AnOp = TypeVar("AnOp", bound=Op)
 
 
 @dataclass
@@ -33,7 +29,7 @@ class Context:
     candidate_rows: list[int] | None = None
 
 
-class Branch(ABC, Generic[AnOp]):
+class Branch[AnOp: Op](ABC):
     by_op: ClassVar[dict[type[Op], type[Branch[Any]]]] = {}
     keeps_a_cache: ClassVar[bool] = False
     loudness = 1.0  # noise is made this many times louder after the first norm, to reach a cap
@@ -66,11 +62,11 @@ class Branch(ABC, Generic[AnOp]):
     def compute(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         """The op itself, on [rows, tokens, hidden]."""
 
-    @classmethod
+    @classmethod  # noqa: B027
     def probe(cls, comparison: Comparison, branches: list[Any]) -> None:
         """Checks what a short prompt would miss, in all the blocks that have this op."""
 
-    def watch(self, comparison: Comparison, hooks: ExitStack) -> None:
+    def watch(self, comparison: Comparison, hooks: ExitStack) -> None:  # noqa: B027
         """Hooks into the candidate's module, for the pass in which both sides take turns."""
 
     def norm(

@@ -1,7 +1,5 @@
 """The real Transformers class, built from the written config and fed from the written files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy

@@ -1,7 +1,5 @@
 """Puts a Transformers folder to every test against its source, and gives the verdict."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

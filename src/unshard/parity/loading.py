@@ -1,7 +1,5 @@
 """Finds each parameter and buffer in the files, by the renamings that from_pretrained applies."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field

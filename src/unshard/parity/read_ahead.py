@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 
 from unshard.workers import MOST_THREADS, cores
 
-T = TypeVar("T")
-R = TypeVar("R")
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 
 
@@ -42,7 +39,7 @@ def in_place_of_torchs_threads() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def in_order(work: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Iterator[R]:
+def in_order[T, R](work: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Iterator[R]:
     """At most `ahead` results wait, by default two for each thread."""
     executor, items = _pool.get(), list(items)
     if not executor or len(items) < 2:

@@ -1,7 +1,5 @@
 """`--expect`: inputs and logits that were recorded in the training framework itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """The source's tensors, used rank by rank as its framework does. None is ever rearranged."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """A parameter of the candidate that stays in its file, and is read while it is used."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,11 +1,9 @@
 """Stored tensors as torch tensors, a few megabytes at a time. Both sides read this way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
 BLOCK_ELEMENTS = 1 << 20
 WORTH_ONE_DNN = 1 << 17  # elements of a matrix; it has a cost for each new shape
 MANY_TOKENS = 256  # from here on the arithmetic counts, and it wants larger blocks
-T = TypeVar("T")
 Adjust = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -95,7 +92,7 @@ def _linear(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return result.T if is_swapped else result
 
 
-def _each_block(
+def _each_block[T](
     use: Callable[[slice, torch.Tensor], T], stored: Tensor, tokens: torch.Tensor
 ) -> Iterator[T]:
     """With few tokens, all the work is done on the pool. With many, it only reads ahead."""

@@ -4,8 +4,6 @@ The reference never forms a merged weight, so it cannot round alike. The candida
 from before the rounding instead, and each stored value has to be the nearest to its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 

@@ -26,7 +26,7 @@ class Check:
     fault: str = ""
 
     @staticmethod
-    def measured(block: str, probe: str, error: float, tolerance: float) -> "Check":
+    def measured(block: str, probe: str, error: float, tolerance: float) -> Check:
         if not math.isfinite(error):
             return Check(block, probe, fault=NOT_FINITE)
         fault = f"relative error {error:.1e}, where {tolerance:.0e} is allowed"
@@ -92,7 +92,7 @@ class Verdict:
         return {"outcome": self.outcome, "largest_error": self.largest_error} | asdict(self)
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> "Verdict":
+    def from_json(data: dict[str, Any]) -> Verdict:
         stored = {key: data[key] for key in Verdict.__dataclass_fields__ if key in data}
         stored["checks"] = [Check(**check) for check in data["checks"]]
         return Verdict(**stored)

@@ -35,7 +35,7 @@ class Contents:
     foreign: frozenset[str]
 
     @staticmethod
-    def read(place: Place) -> "Contents":
+    def read(place: Place) -> Contents:
         if place.is_file():
             raise Refusal(f"{place} is a file. OUT has to be a folder.")
         names = set(place.names()) - {WORKSPACE_INSIDE, "lost+found"}

@@ -72,7 +72,7 @@ def _blaming_a_changed_source(source: Place) -> Iterator[None]:
     existed = source.exists()
     try:
         yield
-    except (UnshardError, FileNotFoundError):
+    except UnshardError, FileNotFoundError:
         if existed and not open_place(source.address).exists():
             raise Refusal(f"{source} was deleted while it was being converted.") from None
         source.inputs.require_unchanged()

@@ -76,5 +76,5 @@ def _as_number(value: Any) -> Any:
     """People put numbers in quotes."""
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return value

@@ -29,7 +29,7 @@ class Subject:
     mapping: Iterable[dict[str, Any]]
 
     @staticmethod
-    def of(planned: Planned, name: str | None) -> "Subject":
+    def of(planned: Planned, name: str | None) -> Subject:
         return Subject(name, planned.description, planned.origins, planned.key_mapping)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from unshard.containers.documents import parse_yaml, read_text
 from unshard.containers.place import is_remote, local_path, open_place
@@ -14,7 +14,6 @@ from unshard.evaluation.text import Text
 from unshard.pipeline.options import DEFAULT_TOLERANCE, Options
 
 FILE = "params.yaml"
-T = TypeVar("T")
 
 
 @dataclass
@@ -186,7 +185,7 @@ def _given(schema: type, where: str, values: Any) -> dict[str, Any]:
     return {name: typed[name] for name in values or () if name in typed}
 
 
-def _typed(schema: type[T], where: str, values: Any) -> T:
+def _typed[T](schema: type[T], where: str, values: Any) -> T:
     values = {k: v for k, v in _section(f"{FILE}: {where}", values).items() if v is not None}
     if not values:
         return schema()  # spares the import

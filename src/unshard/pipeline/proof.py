@@ -62,7 +62,7 @@ def satisfies(verdict: Verdict, options: Options) -> bool:
     return all((check.error or 0) <= (check.tolerance or 0) * scale for check in verdict.checks)
 
 
-def judge(planned: Planned, folder: Place, elsewhere: "Elsewhere | None" = None) -> Verdict:
+def judge(planned: Planned, folder: Place, elsewhere: Elsewhere | None = None) -> Verdict:
     """With workers `elsewhere`, they have read the source for the copy, and checked its bytes."""
     if planned.options.no_parity:
         return Verdict()
@@ -105,7 +105,7 @@ def judge(planned: Planned, folder: Place, elsewhere: "Elsewhere | None" = None)
     return replace(verdict, expected_digest=digest, notes=notes + unchecked)
 
 
-def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> "Folder":
+def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> Folder:
     from unshard.parity.gate import Folder
 
     target, generation = planned.target, folder / "generation_config.json"
@@ -121,7 +121,7 @@ def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> "Fold
     )
 
 
-def _source_text(target: Target, with_samples: bool) -> "SourceText":
+def _source_text(target: Target, with_samples: bool) -> SourceText:
     from unshard.parity.text import SourceText
 
     ids, tokenizer = target.special_ids, target.tokenizer

@@ -69,7 +69,7 @@ class Record(Description):
         write_json(folder / RECORD, asdict(self))
 
     @staticmethod
-    def read(folder: Place) -> "Record":
+    def read(folder: Place) -> Record:
         data = read_json(folder / RECORD)
         with parsing(folder / RECORD):
             if data["format_version"] > FORMAT_VERSION:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from unshard.registry.store import Store
 
 
-def open_store(params: "Params", caller: Caller | None = None) -> "Store":
+def open_store(params: Params, caller: Caller | None = None) -> Store:
     """Imports MLflow, which is slow, only when it is needed."""
     with telemetry_off():
         from unshard.registry.store import Store
@@ -22,7 +22,7 @@ def open_store(params: "Params", caller: Caller | None = None) -> "Store":
 
 
 @contextmanager
-def logging_failure(params: "Params", name: str, source: str, caller: Caller) -> Iterator[None]:
+def logging_failure(params: Params, name: str, source: str, caller: Caller) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -31,7 +31,7 @@ class StoredModel:
         self._scratch = working_folder / ".unshard"
 
     @staticmethod
-    def of(client: Any, version: Any, working_folder: Path) -> "StoredModel":
+    def of(client: Any, version: Any, working_folder: Path) -> StoredModel:
         location = client.get_model_version_download_uri(version.name, version.version)
         return StoredModel(location, working_folder)
 

@@ -46,5 +46,5 @@ def _git(path: Path, *arguments: str) -> str | None:
     command = ["git", "--literal-pathspecs", *arguments, "--", str(path)]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return None

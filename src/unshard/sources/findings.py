@@ -1,11 +1,9 @@
 """Builds a node of the model, and notes which settings each of its fields came from."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from unshard.sources.model import Node
 from unshard.sources.settings import Settings
-
-N = TypeVar("N", bound=Node)
 
 
 class Findings(dict[str, Any]):
@@ -34,5 +32,5 @@ class Findings(dict[str, Any]):
             cited = node.cite(theirs)
             self.put(cited.origin, **{name: cited.value})
 
-    def build(self, kind: type[N]) -> N:
+    def build[N: Node](self, kind: type[N]) -> N:
         return kind(**self, origins=self.origins)

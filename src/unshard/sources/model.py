@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 from unshard.sources.roles import Owner
 
@@ -89,9 +89,6 @@ class Head(Node):
     cap: float | None = None  # logits = cap * tanh(logits / cap)
 
 
-AnOp = TypeVar("AnOp", bound=Op)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Model(Node):
     hidden: int
@@ -112,16 +109,16 @@ class Model(Node):
             for block in stack.blocks:
                 yield Owner(name, block.layer, block.op.kind), block
 
-    def ops(self, kind: type[AnOp]) -> list[AnOp]:
+    def ops[AnOp: Op](self, kind: type[AnOp]) -> list[AnOp]:
         return [block.op for _, block in self.blocks() if isinstance(block.op, kind)]
 
-    def with_blocks(self, change: Callable[[Block], Block]) -> "Model":
+    def with_blocks(self, change: Callable[[Block], Block]) -> Model:
         stacks = {
             n: replace(s, blocks=tuple(map(change, s.blocks))) for n, s in self.stacks.items()
         }
         return replace(self, stacks=stacks)
 
-    def with_ops(self, kind: type[AnOp], change: Callable[[AnOp, int], Op]) -> "Model":
+    def with_ops[AnOp: Op](self, kind: type[AnOp], change: Callable[[AnOp, int], Op]) -> Model:
         """`change` gets each op of that kind, and its layer."""
 
         def changed(block: Block) -> Block:
@@ -135,5 +132,5 @@ class Model(Node):
         stack = "" if self.kind == "decoder" else f"{owner.stack} "
         return f"{stack}layer {owner.layer} {owner.block}"
 
-    def encoder_only(self) -> "Model":
+    def encoder_only(self) -> Model:
         return replace(self, stacks={"encoder": self.stacks["encoder"]}, head=None)

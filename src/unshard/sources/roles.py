@@ -1,7 +1,5 @@
 """What each tensor is for (its role), and how the checkpoint stores it (its parameter)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Literal, NamedTuple, NewType

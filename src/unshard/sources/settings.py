@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from unshard.containers.place import Place
 from unshard.errors import Causes, Refusal
@@ -14,7 +14,6 @@ from unshard.sources import references
 from unshard.sources.model import Cited
 from unshard.sources.references import is_placeholder
 
-T = TypeVar("T")
 Keys = str | tuple[str, ...]  # several spellings of one setting, which may not disagree
 REQUIRED: Any = object()
 MOST_OF_A_KIND = 10_000  # layers, or experts in a layer
@@ -60,7 +59,7 @@ class Settings:
         self._asked: set[str] = set()
         self._trail: list[str] = []
 
-    def beside(self, values: Mapping[str, Any], file: str) -> "Settings":
+    def beside(self, values: Mapping[str, Any], file: str) -> Settings:
         """Another document of the same checkpoint. Both add to the same causes and notes."""
         other = copy(self)
         other.values, other.file, other._asked, other._trail = values, file, set(), []
@@ -75,7 +74,7 @@ class Settings:
         finally:
             self.values = stored
 
-    def as_stored(self) -> "Settings":
+    def as_stored(self) -> Settings:
         """The same, for a key that --set may raise in one of its meanings and not in another."""
         other = copy(self)
         other.supplied = Supplied()
@@ -113,7 +112,7 @@ class Settings:
         try:
             if not isinstance(value, bool) and 1e-30 < float(value) < 1e30:
                 return float(value)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             pass
         return self._wrong(keys, value, "a number above zero, of a usual size", 1.0)
 
@@ -154,7 +153,7 @@ class Settings:
         value = self.get(keys, default, assumed=assumed)
         return bool(value) if value in (0, 1) else self._wrong(keys, value, "true or false", False)
 
-    def choice(self, keys: Keys, default: str, meanings: Mapping[str, T]) -> T:
+    def choice[T](self, keys: Keys, default: str, meanings: Mapping[str, T]) -> T:
         value = self.get(keys, default)
         for name, meaning in meanings.items():
             if isinstance(value, str) and value.lower() == name.lower():
@@ -248,7 +247,7 @@ class Settings:
     def _held(self, key: str) -> Any:
         return references.follow(self.values, self._root, key.split("."), self._asked)
 
-    def _wrong(self, keys: Keys, value: Any, expected: str, placeholder: T) -> T:
+    def _wrong[T](self, keys: Keys, value: Any, expected: str, placeholder: T) -> T:
         if value is not None:
             self.refuse(f"{_first(keys)} is {show(value)}, which is not {expected}.")
         return placeholder
@@ -270,7 +269,7 @@ def show(value: Any) -> str:
         return "set"  # a section may hold paths and secrets
     try:
         return json.dumps(value, default=repr, ensure_ascii=False)[:120]
-    except (TypeError, ValueError, RecursionError):
+    except TypeError, ValueError, RecursionError:
         return "unreadable"
 
 

@@ -20,7 +20,7 @@ class Watched:
     is_run: bool  # or one checkpoint, or a folder of archives
 
     @staticmethod
-    def read(model: Model) -> "Watched":
+    def read(model: Model) -> Watched:
         """It may raise `Refusal` or `OSError`, as for a tracker file in mid-write."""
         place = open_place(model.source)
         if finished := steps.finished_steps(place):

@@ -20,7 +20,7 @@ MOST_ATTEMPTS = 3  # for faults that may pass. A refusal or a parity failure get
 
 
 def due(
-    step: Model, text: Text | None, params: Params, memory: Memory, store: "Store", history: History
+    step: Model, text: Text | None, params: Params, memory: Memory, store: Store, history: History
 ) -> Entry | None:
     """What to remember once it has been tried, or None if it is settled.
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def registered_as(
-    step: Model, planned: Planned, memory: Memory, store: "Store", scratch: Path
+    step: Model, planned: Planned, memory: Memory, store: Store, scratch: Path
 ) -> str | None:
     """The fingerprint of the step's version, if that holds what the step gives now."""
     twin = replace(step, source=re.sub(r"(\.ckpt|\.nemo)?$", r"-last\1", step.source, count=1))

@@ -37,7 +37,7 @@ class Memory:
         self._entries: dict[str, Any] = json.loads(file.read_text()) if file.exists() else {}
 
     @staticmethod
-    def of(params: Params) -> "Memory":
+    def of(params: Params) -> Memory:
         return Memory(params.folder / ".unshard" / "watched.json")
 
     def __getitem__(self, step: Model) -> Entry:

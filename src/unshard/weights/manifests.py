@@ -1,7 +1,5 @@
 """The two tables that account for every tensor: what was stored, and what is written."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any

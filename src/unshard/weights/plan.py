@@ -31,7 +31,7 @@ class Output:
     folded_bands: tuple[Band, ...] = ()
 
     @staticmethod
-    def of(rule: Rule, bands: list[Band], cast_to: str | None) -> "Output":
+    def of(rule: Rule, bands: list[Band], cast_to: str | None) -> Output:
         tensor = concatenate([band.tensor for band in bands], 0)
         is_plain = bands == [Band(tensor, rule.expression.roles)]
         kept = () if is_plain else tuple(bands)
@@ -184,7 +184,7 @@ def _shards(outputs: list[Output], max_bytes: int) -> list[Shard]:
     if len(groups) == 1:
         return [_shard("model.safetensors", groups[0])]
     names = (f"model-{n:05d}-of-{len(groups):05d}.safetensors" for n in range(1, len(groups) + 1))
-    return list(map(_shard, names, groups))
+    return list(map(_shard, names, groups, strict=True))
 
 
 def _shard(file: str, outputs: list[Output]) -> Shard:

@@ -1,7 +1,7 @@
 """pandera schemas of the manifests: their columns, their keys, and that they tally."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 import pandas as pd
@@ -100,5 +100,5 @@ def _table(rows: Iterable[Any]) -> pd.DataFrame:
         return shapes.setdefault(tuple(value), tuple(value)) if isinstance(value, list) else value
 
     remaining = ({column: shared(value) for column, value in row.items()} for row in rows)
-    batches = iter(lambda: list(islice(remaining, 2000)), [])
+    batches = map(list, batched(remaining, 2000, strict=False))
     return pd.concat(map(pd.DataFrame, batches), ignore_index=True)

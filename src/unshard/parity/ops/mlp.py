@@ -56,5 +56,5 @@ def check_curve(comparison: Comparison, owner: Owner, activation: Activation) ->
     x, parts = torch.stack([-x, x]), comparison.anatomy
     modules = chain(parts.op(owner).modules(), parts.layers[owner].children())  # as in Blenderbot
     if module := next((m for m in modules if isinstance(m, _ACTIVATION_CLASSES)), None):
-        errors = map(relative_error, module(x), ACTIVATIONS[activation](x))
+        errors = map(relative_error, module(x), ACTIVATIONS[activation](x), strict=True)
         comparison.record(owner, "the activation's curve", max(errors))

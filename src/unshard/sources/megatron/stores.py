@@ -64,7 +64,7 @@ class Parallelism:
         return (rank.tensor_rank - rank.expert_rank * pieces) % self.tensor % pieces
 
     @staticmethod
-    def read(settings: Settings, has_experts: bool = False) -> "Parallelism":
+    def read(settings: Settings, has_experts: bool = False) -> Parallelism:
         kinds = ("tensor", "pipeline", "expert")
         tensor, pipeline, expert = (settings.integer(f"{k}_model_parallel_size", 1) for k in kinds)
         own = settings.count("expert_tensor_parallel_size") if has_experts else None

@@ -45,7 +45,7 @@ class Rope(Node):
     def channels(self, head_dim: int) -> int:
         return int(head_dim * self.share)
 
-    def scaled(self, scaling: Scaling, origin: str, amplitude: float = 1.0) -> "Rope":
+    def scaled(self, scaling: Scaling, origin: str, amplitude: float = 1.0) -> Rope:
         origins = {**self.origins, "scaling": origin, "amplitude": origin}
         is_off = scaling is None or (scaling.factor == 1 and not isinstance(scaling, Llama3Scaling))
         return replace(

@@ -149,7 +149,7 @@ class Gin:
 
         try:
             return build(ast.parse(_SYMBOL.sub(set_aside, value.text), mode="eval").body)
-        except (SyntaxError, ValueError, TypeError, IndexError, MemoryError, RecursionError):
+        except SyntaxError, ValueError, TypeError, IndexError, MemoryError, RecursionError:
             raise Refusal(f"{value.where}: {value.text[:60]} is not a gin value.") from None
 
 
