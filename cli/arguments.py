@@ -6,6 +6,8 @@ import typer
 from typer import Argument, Option
 
 from unshard.errors import Refusal, UsageError
+lazy from unshard.containers.documents import parse_yaml
+lazy from unshard.pipeline.options import Options
 
 SOURCE_HELP = "The archive, the run folder, a step folder or one rank's file."
 Source = Annotated[str, Argument(metavar="SOURCE", help=SOURCE_HELP)]
@@ -72,15 +74,11 @@ Expect = Annotated[
 
 def given_options(context: typer.Context) -> dict[str, Any]:
     """The options that were typed, under the names that params.yaml gives them."""
-    from unshard.pipeline.options import Options
-
     typed = {k: v for k, v in context.params.items() if v and k in Options.__dataclass_fields__}
     return typed | {key: _assignments(typed[key]) for key in ("set", "given_sizes") if key in typed}
 
 
 def _assignments(texts: list[str]) -> dict[str, Any]:
-    from unshard.containers.documents import parse_yaml
-
     values = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))

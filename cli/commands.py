@@ -14,6 +14,10 @@ import unshard
 from unshard.cli import arguments as take
 from unshard.cli.arguments import given_options
 from unshard.errors import UsageError
+lazy from unshard.cli import display, project, running, stages
+lazy from unshard.pipeline.params import FILE, Params
+lazy from unshard.watching.status import of_all_models
+lazy from unshard.weights import schema_check
 
 # Typer's boxed help would show each switch as if it took a <bool>.
 app = typer.Typer(
@@ -75,8 +79,6 @@ def run(
     expect: take.Expect = None,
 ) -> None:
     """Convert, prove, evaluate and register in MLflow, as a Prefect flow."""
-    from unshard.cli import running
-
     raise typer.Exit(running.run(source, name, out, given_options(context)))
 
 
@@ -104,9 +106,6 @@ def convert(
     tokenizer_optional: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Convert and prove, without Prefect and MLflow."""
-    from unshard.cli import display
-    from unshard.weights import schema_check
-
     with schema_check.started_early(), display.showing_progress():
         result = unshard.convert(source, out, **_with_params(context))
     display.show_result(result, source)
@@ -127,8 +126,6 @@ def inspect(
     adapter: take.Adapter = False,
 ) -> None:
     """Show what a checkpoint is and what it would become. Reads no weights."""
-    from unshard.cli import display
-
     found = unshard.inspect(source, **given_options(context))
     if as_json:
         typer.echo(json.dumps(vars(found), indent=2))
@@ -155,8 +152,6 @@ def verify(
     expect: take.Expect = None,
 ) -> None:
     """Prove that a Transformers folder computes what a checkpoint computes."""
-    from unshard.cli import display
-
     options = _with_params(context)
     with display.showing_progress():
         verdict = unshard.verify(source, out, **options)
@@ -184,9 +179,6 @@ def evaluate(
     ] = None,
 ) -> None:
     """Give a folder's mean token loss on your text."""
-    from unshard.cli import display
-    from unshard.pipeline.params import FILE, Params
-
     params = Params()
     listed = params.evaluate()
     if not (text := text or listed.text):
@@ -222,14 +214,10 @@ def step(
     ] = None,
 ) -> None:
     """Run one DVC stage of one model in params.yaml."""
-    from unshard.weights import schema_check
-
     name = (model or os.environ.get("DVC_STAGE", "")).rpartition("@")[2]
     if not name:
         raise UsageError("Outside a DVC stage, name the model with --model.")
     with schema_check.started_early() if stage is Stage.BUILD else nullcontext():
-        from unshard.cli import stages
-
         stages.run(stage, name)
 
 
@@ -243,8 +231,6 @@ def init(
     adapter: take.Adapter = False,
 ) -> None:
     """Write params.yaml, dvc.yaml and prefect.yaml here, and set DVC up."""
-    from unshard.cli import project
-
     project.set_up(Path.cwd(), source, name, {"base": base, "adapter": adapter})
 
 
@@ -255,8 +241,6 @@ def serve(
     ] = False,
 ) -> None:
     """Watch the runs in params.yaml on a schedule, and listen for events."""
-    from unshard.cli import running
-
     if once:
         raise typer.Exit(running.look_once())
     running.serve()
@@ -265,10 +249,6 @@ def serve(
 @app.command()
 def status(as_json: take.Json = False) -> None:
     """Show every step of every model: its outcome, version, aliases and loss."""
-    from unshard.cli import display
-    from unshard.pipeline.params import Params
-    from unshard.watching.status import of_all_models
-
     statuses = of_all_models(Params())
     if as_json:
         typer.echo(json.dumps(list(map(vars, statuses)), indent=2))
@@ -279,12 +259,8 @@ def status(as_json: take.Json = False) -> None:
 @app.command()
 def ui() -> None:
     """Serve the MLflow and Prefect pages on this machine."""
-    from unshard.cli import running
-
     running.show_pages()
 
 
 def _with_params(context: typer.Context) -> dict[str, Any]:
-    from unshard.pipeline.params import Params
-
     return vars(Params().options(given_options(context)))

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import typer
 from rich.filesize import decimal
+lazy from rich import progress as bars
+lazy from rich.console import Console
 
 from unshard.evaluation.result import Evaluation
 from unshard.parity.verdict import PROOFS, Verdict
@@ -60,9 +62,6 @@ class _ProgressLines:
 
 @contextmanager
 def _progress_bars() -> Iterator[None]:
-    from rich import progress as bars
-    from rich.console import Console
-
     columns = (
         bars.SpinnerColumn(finished_text="[green]✓"),
         bars.TextColumn("{task.description}"),

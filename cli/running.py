@@ -20,6 +20,8 @@ from unshard.privacy import printable
 from unshard.registry.address import require_name, tracking_uri
 from unshard.registry.relocation import follow_move
 from unshard.watching import status
+lazy from unshard.flows import events, log, serving, watch
+lazy from unshard.flows.batch import attempt, convert_ahead
 
 MLFLOW_PORT = 5000
 
@@ -43,8 +45,6 @@ def run(source: str | None, name: str | None, out: str | None, flags: dict[str, 
         raise Refusal(f"{source} does not exist.")
 
     with display.showing_progress(), _quiet_prefect(needed=needed):
-        from unshard.flows.batch import attempt, convert_ahead
-
         convert_ahead(models, params)
         outcomes = [(model, attempt(model, params, out)) for model in models]
     codes = [0]
@@ -67,8 +67,6 @@ def _listed(params: Params, name: str | None) -> list[Model]:
 def serve() -> None:
     params = Params()
     watched = params.watched
-    from unshard.flows import events, log, serving
-
     deployments = serving.deployments(params)
     os.environ[log.SERVING] = "1"
     with suppress(KeyboardInterrupt), _quiet_prefect(lasting=True) as api:
@@ -86,8 +84,6 @@ def look_once() -> int:
         )
     code = 0
     with _quiet_prefect():
-        from unshard.flows import log, watch
-
         os.environ[log.SERVING] = "1"
         try:
             watch.watch_runs(str(params.folder))

@@ -7,10 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from unittest.mock import patch
 
 from filelock import FileLock
+lazy from prefect import get_client
+lazy from prefect.events.worker import EventsWorker
+lazy from prefect.logging.handlers import APILogWorker
+lazy from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from unshard.flows import children
 from unshard.pipeline import slow_imports
 from unshard.privacy import without_credentials
+lazy from unshard.tasks.common import STARTED
 
 USUAL_PORT = 4200
 HEALTH = "/api/health"
@@ -28,8 +33,6 @@ def prefect_api(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[s
 
     The `needed` modules are imported while the server starts.
     """
-    from prefect.settings import get_current_settings
-
     settings = get_current_settings()
     if settings.api.url:
         _require_reachable(settings.api.url)
@@ -54,8 +57,6 @@ def prefect_api(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[s
 
 @contextmanager
 def _using(url: str) -> Iterator[None]:
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
     # The environment is for the processes that Prefect starts, and for a machine with a proxy.
     no_proxy = ",".join(
         filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), children.HOST])
@@ -68,8 +69,6 @@ def _using(url: str) -> Iterator[None]:
 
 
 def _require_reachable(url: str) -> None:
-    from prefect import get_client
-
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise ConnectionError(without_credentials(f"Prefect at {url} does not answer: {error}"))
@@ -77,12 +76,6 @@ def _require_reachable(url: str) -> None:
 
 def _wait_for_records() -> None:
     """Task states travel as events, and a server that stops too early loses them."""
-    from prefect import get_client
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    from unshard.tasks.common import STARTED
-
     for worker in (EventsWorker, APILogWorker):  # at exit they would wait for ever
         worker.drain_all(timeout=RECORD_SECONDS)
     deadline = time.monotonic() + RECORD_SECONDS

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+lazy import tensorstore
+
 from unshard.containers import limits
 from unshard.containers.blob import Blob
 from unshard.containers.place import Place
@@ -14,8 +16,6 @@ MANIFEST = "manifest.ocdbt"
 
 def open_database(folder: Place, prefix: str) -> Place:
     """The keys that start with `prefix`."""
-    import tensorstore
-
     # TensorStore sees only this store in memory, so no entry can send it anywhere else.
     index = tensorstore.KvStore.open({"driver": "memory"}).result()
     file: Callable[[str], Blob] = cache(lambda name: (folder / name).blob())

@@ -12,6 +12,8 @@ from unshard.containers.inputs import Inputs
 from unshard.containers.store import Archive, Disk, Found, Store
 from unshard.errors import Refusal, UsageError
 from unshard.privacy import has_unescaped_password, without_credentials
+lazy from unshard.containers.remote import Remote
+lazy from unshard.containers.web import Web
 
 LFS_POINTER = b"version https://git-lfs"
 # Beside one of these files, a folder with a dotted name is a zarr array.
@@ -134,13 +136,9 @@ def open_place(address: str | os.PathLike[str], inputs: Inputs | None = None) ->
     if is_remote(address) and has_unescaped_password(address):
         raise UsageError(f"In {address}, write the password's /, ? and # as %2F, %3F and %23.")
     if is_web(address):
-        from unshard.containers.web import Web
-
         web = Web(address, inputs.scratch)
         return Place(web, web.root, inputs)
     if is_remote(address):
-        from unshard.containers.remote import Remote
-
         store = Remote(address)
         return Place(store, store.root, inputs)
     path = local_path(address)

@@ -7,6 +7,9 @@ from typing import IO, Literal, cast
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
+lazy import deflate
+lazy import zstandard
+lazy from isal import igzip
 
 from unshard.containers.blob import Blob, Scratch
 from unshard.containers.checksum import Ledger
@@ -117,8 +120,6 @@ class PackedStorage(Storage):
 
     def _decode(self) -> bytes | bytearray:
         if self._codec == "gzip":
-            import deflate  # faster than a stream
-
             packed: NDArray[np.uint8] = np.empty(self.blob.size, np.uint8)
             self.blob.read_into(0, packed.data)
             return cast(bytearray, deflate.gzip_decompress(packed.data, self.size))
@@ -155,9 +156,5 @@ class _Noted:
 
 def open_stream(blob: Blob, codec: Codec) -> IO[bytes]:
     if codec == "gzip":
-        from isal import igzip
-
         return cast(IO[bytes], igzip.open(blob.open(1 << 20), "rb"))  # type: ignore[no-untyped-call]
-    import zstandard
-
     return zstandard.ZstdDecompressor().stream_reader(blob.open(1 << 20), 1 << 20)

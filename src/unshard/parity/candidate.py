@@ -14,6 +14,7 @@ from unshard.errors import Refusal
 from unshard.parity import loading
 from unshard.parity.reference import Inputs
 from unshard.parity.stored_weight import StoredWeight
+lazy from unshard.parity import peft_model
 
 if TYPE_CHECKING:
     from unshard.containers.tensor import Tensor
@@ -37,8 +38,6 @@ class Candidate:
         self.config = self.model.config
         self.loading = loading.find(self.model, config, stored)
         if adapter_config is not None:
-            from unshard.parity import peft_model  # slow to import
-
             peft_model.wrap(self.model, adapter_config, stored, self.loading)
         self._working: set[nn.Module] | None = None
         self._attach_weights()

@@ -18,6 +18,7 @@ from unshard.pipeline.contents import UNFINISHED, WORKSPACE_INSIDE, Contents
 from unshard.pipeline.files import sync
 from unshard.pipeline.workspace import Workspace
 from unshard.workers import run_all
+lazy from unshard.containers.remote import Remote
 
 LAST = ("config.json", ADAPTER_CONFIG)  # a folder without one does not load
 
@@ -120,8 +121,6 @@ class Bucket(Destination):
     puts_at_once = 3  # each in ten parts at a time
 
     def __init__(self, address: str, folder: Path) -> None:
-        from unshard.containers.remote import Remote
-
         self._store = Remote(address)
         self._place = Place(self._store, self._store.root, Inputs())
         self.address = self._place.address

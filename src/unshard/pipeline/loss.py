@@ -12,6 +12,7 @@ from unshard.pipeline.record import Description
 from unshard.pipeline.written import Weights
 from unshard.privacy import telemetry_off
 from unshard.workers import without_blas_threads
+lazy from unshard.evaluation import mean_loss
 
 
 def obstacle(about: Description) -> str | None:
@@ -37,7 +38,5 @@ def measure(folder: Place, base: Weights | None, text: Text, device: str) -> Eva
         written.tokenizer_on_disk(folder) as tokenizer,
     ):
         weights = written.weights(folder, base)
-        from unshard.evaluation import mean_loss
-
         tell = partial(progress.advance, "evaluate")
         return mean_loss.measure(*weights, tokenizer, text, device, tell)

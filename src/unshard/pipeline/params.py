@@ -6,6 +6,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
+lazy from omegaconf import OmegaConf
+lazy from omegaconf.errors import OmegaConfBaseException
+
 from unshard.containers.documents import parse_yaml, read_text
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal, UsageError
@@ -188,10 +191,7 @@ def _given(schema: type, where: str, values: Any) -> dict[str, Any]:
 def _typed[T](schema: type[T], where: str, values: Any) -> T:
     values = {k: v for k, v in _section(f"{FILE}: {where}", values).items() if v is not None}
     if not values:
-        return schema()  # spares the import
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
+        return schema()  # spares OmegaConf's import
     _require_literal(where, values)
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))

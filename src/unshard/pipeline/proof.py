@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from unshard.containers import model_folder
 from unshard.containers.documents import read_typed_json
@@ -19,10 +18,10 @@ from unshard.pipeline.planning import Planned
 from unshard.pipeline.target import Target
 from unshard.weights import writer
 from unshard.workers import without_blas_threads
-
-if TYPE_CHECKING:
-    from unshard.parity.gate import Elsewhere, Folder
-    from unshard.parity.text import SourceText
+lazy from unshard.parity import gate
+lazy from unshard.parity.gate import Elsewhere, Folder
+lazy from unshard.parity.text import SourceText
+lazy from unshard.parity.torch_state import choose_device
 
 
 def modules(options: Options) -> list[str]:
@@ -47,8 +46,6 @@ def require_usable(options: Options) -> None:
     """A mistake in these options should not cost a whole copy."""
     recording(options)
     if options.device.startswith("cuda") and not options.no_parity:
-        from unshard.parity.torch_state import choose_device
-
         choose_device(options.device)
 
 
@@ -72,8 +69,6 @@ def judge(planned: Planned, folder: Place, elsewhere: Elsewhere | None = None) -
             if not elsewhere:
                 planned.download()
             writer.unpack_source(target.all_shards)
-        from unshard.parity import gate
-
         checks_tokenizer = target.exports_tokenizer and written.has_tokenizer(folder)
         recorded, digest = recording(planned.options)
         candidate = _candidate(planned, folder, copy if checks_tokenizer else None)
@@ -106,8 +101,6 @@ def judge(planned: Planned, folder: Place, elsewhere: Elsewhere | None = None) -
 
 
 def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> Folder:
-    from unshard.parity.gate import Folder
-
     target, generation = planned.target, folder / "generation_config.json"
     config, tensors, adapter_config = written.weights(folder, written.base_of(planned))
     return Folder(
@@ -122,8 +115,6 @@ def _candidate(planned: Planned, folder: Place, tokenizer: Path | None) -> Folde
 
 
 def _source_text(target: Target, with_samples: bool) -> SourceText:
-    from unshard.parity.text import SourceText
-
     ids, tokenizer = target.special_ids, target.tokenizer
     text = SourceText(
         vocabulary_size=tokenizer.vocabulary.size if tokenizer else None,
