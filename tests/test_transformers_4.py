@@ -23,7 +23,8 @@ answers = []
 for folder, inputs, texts, result in json.load(sys.stdin):
     name = json.load(open(folder + "/config.json"))["architectures"][0]
     load = getattr(transformers, name).from_pretrained
-    model, loading = load(folder, dtype=torch.float32, output_loading_info=True)
+    config = transformers.AutoConfig.from_pretrained(folder)  # as its auto classes do
+    model, loading = load(folder, config=config, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), (folder, loading)
     if model.can_generate():
         ids = load_file(inputs)["input_ids"][:1, :16]
