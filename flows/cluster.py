@@ -14,6 +14,7 @@ from unshard.containers.blob import Scratch
 from unshard.errors import UsageError
 from unshard.flows import handover
 from unshard.parity.verdict import Verdict
+from unshard.pipeline import proof, slow_imports
 from unshard.pipeline.params import Params
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.workspace import Workspace
@@ -58,7 +59,8 @@ class Workers:
     ) -> dict[str, int]:
         writer.unpack_source(shards)  # once, and not by each worker
         jobs = ((handover.put(shard, workspace.shared), str(workspace.model)) for shard in shards)
-        checksums = self._in_flow(_all, write_shard, jobs)
+        with slow_imports.meanwhile(*proof.modules(planned.options)):
+            checksums = self._in_flow(_all, write_shard, jobs)
         return {shard.file: checksum for shard, checksum in zip(shards, checksums, strict=True)}
 
     def check_layers(self, workspace: Workspace, trial: Trial) -> list[Verdict]:
@@ -79,7 +81,7 @@ def _all[R](task: Task[..., R], jobs: Iterable[tuple[Any, ...]]) -> list[R]:
 def write_shard(file: str, folder: str) -> int:
     shard, checksums = handover.take(file), dict[str, int]()
     _download((storage.blob for storage in storages_of([shard])), file, shard.size)
-    writer.write_shards([shard], Path(folder), checksums.__setitem__, lambda _: None, False)
+    writer.write_shards([shard], Path(folder), checksums.__setitem__, lambda _: None)
     return checksums[shard.file]
 
 

@@ -38,7 +38,9 @@ class Built(Remapped):
         return self.out.workspace.model
 
 
-def write_shards(planned: Planned, shards: list[Shard], workspace: Workspace) -> dict[str, int]:
+def write_shards(
+    planned: Planned, shards: list[Shard], workspace: Workspace, keep_cached: bool = False
+) -> dict[str, int]:
     by_file, written = {shard.file: shard for shard in shards}, {}
 
     def finished(file: str, checksum: int) -> None:
@@ -49,14 +51,16 @@ def write_shards(planned: Planned, shards: list[Shard], workspace: Workspace) ->
         progress.advance("remap", done / total)
 
     total = max(1, sum(shard.size for shard in shards))
-    planned.download(spare_bytes=total)
-    writer.write_shards(shards, workspace.model, finished, advance, not planned.options.no_parity)
+    will_prove = not planned.options.no_parity
+    with slow_imports.meanwhile(*proof.modules(planned.options)):
+        planned.download(spare_bytes=total)
+        writer.write_shards(
+            shards, workspace.model, finished, advance, keep_cached or will_prove, will_prove
+        )
     return written
 
 
-def remap(
-    planned: Planned, out: Out, write: ShardWriter = write_shards, will_prove: bool = True
-) -> Remapped:
+def remap(planned: Planned, out: Out, write: ShardWriter = write_shards) -> Remapped:
     proof.require_usable(planned.options)
     if reused := out.reusable():
         return Remapped(planned, out, {}, reused)
@@ -64,7 +68,6 @@ def remap(
     with (
         progress.step("remap"),
         schema_check.meanwhile(planned.source_manifest(), planned.target_manifest()),
-        slow_imports.meanwhile(*proof.modules(planned.options) if will_prove else ()),
     ):
         copies.require_equal(plan.copies)
         kept = workspace.resume(plan.shards)

@@ -63,9 +63,9 @@ class Stages:
 
     def build(self) -> Result:
         options = replace(self._options, no_parity=True, expect=None)
-        return Steps().run(
-            self.model.source, str(self._work), options, self._folder, self.model.name
-        )
+        write = partial(build.write_shards, keep_cached=True)  # for the parity stage
+        steps = Steps(remap=partial(build.remap, write=write))
+        return steps.run(self.model.source, str(self._work), options, self._folder, self.model.name)
 
     def parity(self) -> Verdict:
         with slow_imports.meanwhile(*proof.modules(self._options)):
@@ -99,7 +99,7 @@ class Stages:
     def publish(self, register: Callable[[Proven], Version] | None) -> Result:
         """A whole conversion, which takes from the earlier stages what is still current."""
         steps = Steps(
-            remap=partial(build.remap, write=self._take_weights, will_prove=False),
+            remap=partial(build.remap, write=self._take_weights),
             prove=self._take_verdict,
             evaluate=self._take_loss,
             publish=partial(release.publish, register=register),
@@ -117,9 +117,9 @@ class Stages:
 
     def _whole_build(self) -> Record:
         """DVC restores the work folder without its weights, or beside those of another build."""
-        built = Record.read(work := open_place(self._work))
-        if Contents.read(work).is_intact:
-            return built
+        work = Contents.read(open_place(self._work))
+        if work.record and work.is_intact:
+            return work.record
         files.remove(self._work)
         return self.build().record
 
@@ -131,7 +131,8 @@ class Stages:
             work.record and work.record.weights_recipe == planned.weights_recipe and work.is_intact
         ):
             return build.write_shards(planned, shards, workspace)
-        files.copy((shard.file for shard in shards), self._work, workspace.model)
+        # The registry and DVC read them next.
+        files.copy((shard.file for shard in shards), self._work, workspace.model, keep_cached=True)
         return {shard.file: work.record.files[shard.file] for shard in shards}
 
     def _take_verdict(self, built: Built) -> Proven:

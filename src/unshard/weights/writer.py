@@ -31,16 +31,17 @@ def write_shards(
     folder: Path,
     finished: Callable[[str, int], None],
     progress: Callable[[int], None],
-    read_again: bool,
+    keep_cached: bool = False,
+    keep_unpacked: bool = False,
 ) -> None:
     """Calls `finished` with the name and CRC-32 of each file, once it is whole and synced.
 
-    `read_again` keeps the output cached and the source unpacked, for the parity step.
+    For a step that reads them next, the output can stay cached and the source unpacked.
     """
-    files = [ShardFile(shard, folder, finished, read_again) for shard in shards]
+    files = [ShardFile(shard, folder, finished, keep_cached) for shard in shards]
     try:
         with without_blas_threads():
-            jobs = _jobs(shards, files, read_again)
+            jobs = _jobs(shards, files, keep_unpacked)
             run_all(jobs, lambda: progress(sum(file.written for file in files)))
     finally:
         for file in files:
@@ -64,7 +65,7 @@ def unpack_source(shards: list[Shard]) -> None:
     run_all(partial(unpack, s) for s in storages_of(shards) if isinstance(s, PackedStorage))
 
 
-def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iterator[Job]:
+def _jobs(shards: list[Shard], files: list[ShardFile], keep_unpacked: bool) -> Iterator[Job]:
     """Plain bytes are fetched for each output block. A compressed chunk is unpacked once, and
     handed out to all the outputs that it feeds: with scanned layers, one for each layer."""
     budget = MemoryBudget(MEMORY_BYTES)
@@ -73,7 +74,7 @@ def _jobs(shards: list[Shard], files: list[ShardFile], read_again: bool) -> Iter
     # A file takes one write at a time, and a thread spends about half its time writing.
     yield from _in_turns(each, max(1, min(cores(), MOST_THREADS) // 2))
     for storage, placements in packed.items():
-        yield partial(_hand_out, storage, placements, budget, read_again)
+        yield partial(_hand_out, storage, placements, budget, keep_unpacked)
 
 
 def _in_turns(queues: Iterator[Iterator[Job]], at_once: int) -> Iterator[Job]:
