@@ -6,7 +6,7 @@ from unshard.containers.place import Place
 from unshard.errors import Refusal
 from unshard.evaluation.result import Evaluation
 from unshard.evaluation.text import Text
-from unshard.pipeline import progress, written
+from unshard.pipeline import progress, slow_imports, written
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.record import Description
 from unshard.pipeline.written import Weights
@@ -37,6 +37,7 @@ def measure(folder: Place, base: Weights | None, text: Text, device: str) -> Eva
         without_blas_threads(),
         written.tokenizer_on_disk(folder) as tokenizer,
     ):
-        weights = written.weights(folder, base)
+        with slow_imports.meanwhile("unshard.evaluation.mean_loss"):
+            weights = written.weights(folder, base)
         tell = partial(progress.advance, "evaluate")
         return mean_loss.measure(*weights, tokenizer, text, device, tell)
