@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import unshard
 from tests.support import sources
 from tests.support.cases import case
-from unshard.containers import strided
+from unshard.containers import checksum, strided
 from unshard.containers.blob import Blob
 from unshard.containers.checksum import Ledger
 from unshard.containers.storage import Storage
@@ -173,6 +173,14 @@ def test_the_ledger_totals_pieces_in_any_order(pieces):
     for start, size in pieces:
         ledger.note(start, memoryview(data)[start : start + size])
     assert ledger.total(Blob.of("test", data)) == zlib.crc32(data)
+
+
+@pytest.mark.parametrize("size", [0, 1, 999, 1000, 1001, 25_500])
+def test_a_file_that_is_summed_in_parts(size, monkeypatch):
+    monkeypatch.setattr(checksum, "PART_BYTES", 1000)
+    files = {"one": np.random.default_rng(0).bytes(size), "other": b"x" * 2500}
+    found = checksum.of_each({name: Blob.of(name, data) for name, data in files.items()})
+    assert found == {name: zlib.crc32(data) for name, data in files.items()}
 
 
 @given(st.permutations(range(0, 40_000, 5000)))

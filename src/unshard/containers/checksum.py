@@ -2,12 +2,16 @@
 
 import threading
 from bisect import bisect_right
+from collections.abc import Mapping
+from functools import partial
 
 from isal import isal_zlib
 
 from unshard.containers.blob import Blob
+from unshard.workers import run_all
 
 READ_BYTES = 1 << 20
+PART_BYTES = 64 << 20
 SMALLEST_PIECE = 4096  # below this, reading again costs less than keeping track
 
 _lock = threading.Lock()  # one for all ledgers, since a checkpoint may have a million
@@ -30,6 +34,11 @@ class Ledger:
             checksum = isal_zlib.crc32(data)
             with _lock:
                 self._join(offset, offset + len(data), checksum)
+
+    def read(self, blob: Blob, offset: int, size: int) -> None:
+        checksum = Ledger().total(blob.part(offset, size))
+        with _lock:
+            self._join(offset, offset + size, checksum)
 
     def _join(self, start: int, end: int, checksum: int) -> None:
         if start in self._pieces or end in self._start_by_end:
@@ -62,3 +71,14 @@ class Ledger:
                 total = isal_zlib.crc32(buffer[:size], total)
             position += size
         return int(total)
+
+
+def of_each(blobs: Mapping[str, Blob]) -> dict[str, int]:
+    """In parts, so that even one file is read on all cores."""
+    ledgers = {name: Ledger() for name in blobs}
+    run_all(
+        partial(ledgers[name].read, blob, at, min(PART_BYTES, blob.size - at))
+        for name, blob in blobs.items()
+        for at in range(0, blob.size, PART_BYTES)
+    )
+    return {name: ledgers[name].total(blob) for name, blob in blobs.items()}

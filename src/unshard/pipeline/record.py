@@ -4,18 +4,15 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unshard.containers.blob import Blob
-from unshard.containers.checksum import Ledger
+from unshard.containers import checksum
 from unshard.containers.documents import read_json
 from unshard.containers.place import Place
 from unshard.errors import Refusal, damage, parsing
 from unshard.parity.verdict import Verdict
 from unshard.sources.model import Kind
-from unshard.workers import run_all
 
 FORMAT_VERSION = 2
 CARD = "README.md"
@@ -95,13 +92,7 @@ def read_verdict(file: Place) -> Verdict:
 
 
 def checksums(folder: Place, names: Iterable[str]) -> dict[str, int]:
-    found: dict[str, int] = {}
-
-    def measure(name: str, blob: Blob) -> None:
-        found[name] = Ledger().total(blob)
-
-    run_all([partial(measure, name, (folder / name).blob()) for name in names])
-    return found
+    return checksum.of_each({name: (folder / name).blob() for name in names})
 
 
 def json_bytes(data: Any) -> bytes:
