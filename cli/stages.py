@@ -10,14 +10,14 @@ from unshard.pipeline import slow_imports
 from unshard.pipeline.params import Params
 from unshard.pipeline.release import Proven, Version
 from unshard.pipeline.stages import Stages
-from unshard.registry import logging_failure, open_store
-from unshard.registry.address import require_name
+from unshard.registry import address, logging_failure, open_store
 from unshard.registry.caller import Caller, active_mlflow_run
 
 
 def run(stage: str, name: str) -> None:
     params, caller = Params(), Caller(active_mlflow_run())
-    require_name(name)
+    address.require_name(name)
+    address.require_alias(params.registry.alias)
     stages = Stages(params, name)
     # It may run in a copy of the folder, whose registry goes with it, and most are thrown away.
     experiment = os.environ.get("DVC_EXP_NAME")
@@ -40,7 +40,7 @@ def _register(stages: Stages, params: Params, caller: Caller, experiment: str | 
     def register(proven: Proven) -> Version:
         return open_store(params, caller).register(name, proven)
 
-    needed = [] if experiment else ["unshard.registry.store"]
+    needed = [] if experiment else address.modules()
     with display.showing_progress(), slow_imports.meanwhile(*needed):
         result = stages.publish(None if experiment else register)
     if experiment:

@@ -15,6 +15,7 @@ lazy from prefect.settings import PREFECT_API_URL, get_current_settings, tempora
 from unshard.flows import children
 from unshard.pipeline import slow_imports
 from unshard.privacy import without_credentials
+from unshard.registry import address
 lazy from unshard.tasks.common import STARTED
 
 USUAL_PORT = 4200
@@ -48,7 +49,7 @@ def prefect_api(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[s
             environment = {"PREFECT_API_URL": url} | ({} if lasting else NO_SCHEDULING)
             server = children.Server("prefect", arguments, port, environment)
             stack.callback(server.stop)
-            with slow_imports.meanwhile("unshard.flows.batch", "unshard.registry.store", *needed):
+            with slow_imports.meanwhile("unshard.flows.batch", *address.modules(), *needed):
                 server.wait_until_up(HEALTH)
         stack.enter_context(_using(url))
         stack.callback(_wait_for_records)

@@ -132,6 +132,13 @@ def test_a_build_that_dvc_restored_without_its_weights(stage, left, tmp_path, cl
         assert files_of(work) == built
 
 
+def test_the_first_stage_refuses_an_alias_that_mlflow_would(tmp_path, cli, monkeypatch):
+    params = {"models": {"m": {"source": str(EXAMPLE.source)}}, "registry": {"alias": "latest"}}
+    (tmp_path / "params.yaml").write_text(json.dumps(params))
+    monkeypatch.chdir(tmp_path)
+    assert "'latest' as an alias" in cli("step", "identify", "--model=m", code=2)
+
+
 def test_the_last_stage_never_publishes_a_stale_build(tmp_path, cli, monkeypatch):
     """Under the dvc.yaml of 0.1.0, it alone runs when the gin beside a step changes."""
     run_folder = case("t5x-scalable-relu-steps").copy_to(tmp_path).source

@@ -1,13 +1,12 @@
 """The registry of one working folder: all that the flows and the DVC stages ask of it."""
 
-import re
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unshard.errors import Refusal, UsageError
+from unshard.errors import Refusal
 from unshard.evaluation.result import Evaluation
 from unshard.evaluation.text import Text
 from unshard.pipeline import loss, progress, recognition, written
@@ -17,7 +16,7 @@ from unshard.pipeline.params import Params
 from unshard.pipeline.record import Record
 from unshard.pipeline.release import Proven, Version
 from unshard.registry import failures, history, promotion, queries, runs, versions
-from unshard.registry.address import exists, require_name
+from unshard.registry.address import exists, require_alias, require_name
 from unshard.registry.caller import Caller
 from unshard.registry.curve import Curve
 from unshard.registry.furthest import Arrival
@@ -31,8 +30,7 @@ from unshard.sources.standing import Run, Standing, standing
 class Store:
     def __init__(self, params: Params, caller: Caller) -> None:
         self._params, self._folder, self._caller = params, params.folder, caller
-        if not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]+", params.registry.alias, re.ASCII):
-            raise UsageError(f"MLflow does not take {params.registry.alias!r} as an alias.")
+        require_alias(params.registry.alias)
 
     def require_usable(self) -> None:
         if exists(self._folder):
