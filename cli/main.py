@@ -13,8 +13,8 @@ from unshard.cli.failures import INTERRUPTED, explain
 from unshard.privacy import TELEMETRY_OFF
 
 TIDY_SECONDS = 6
-# Transformers imports these if it finds them, for images, training and fused kernels.
-UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL", "kernels")
+# torch and Transformers import these if they find them, for images, training and fused kernels.
+UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL", "kernels", "triton")
 
 
 def main() -> None:

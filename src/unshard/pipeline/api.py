@@ -8,18 +8,18 @@ from typing import Any, TypedDict, Unpack
 from unshard.containers.documents import read_typed_json
 from unshard.containers.place import is_remote, local_path, open_place
 from unshard.errors import Refusal
-from unshard.evaluation import text as texts
 from unshard.evaluation.result import Evaluation
 from unshard.parity.verdict import Verdict
-from unshard.pipeline import loss, proof, written
-from unshard.pipeline.conversion import Steps
-from unshard.pipeline.destination import open_destination
 from unshard.pipeline.options import Options
 from unshard.pipeline.planning import load, open_source, plan
 from unshard.pipeline.record import Description
-from unshard.pipeline.release import Result
 from unshard.tokenizer import files
 from unshard.weights import copies
+lazy from unshard.evaluation import text as texts
+lazy from unshard.pipeline import loss, proof, written
+lazy from unshard.pipeline.conversion import Steps
+lazy from unshard.pipeline.destination import open_destination
+lazy from unshard.pipeline.release import Result
 
 __all__ = [
     "Evaluation",

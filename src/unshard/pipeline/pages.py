@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
+lazy import jinja2
 
 from unshard.parity.verdict import PROOFS, Verdict
 from unshard.pipeline import record

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+lazy from filelock import FileLock, Timeout
 
 from unshard.containers.place import open_place
 from unshard.errors import Refusal, UnshardError

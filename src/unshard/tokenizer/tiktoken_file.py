@@ -5,8 +5,8 @@ import json
 import re
 from functools import cached_property
 
-import regex
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+lazy import regex
 
 from unshard.containers import limits
 from unshard.containers.documents import read_bytes
