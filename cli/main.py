@@ -11,6 +11,7 @@ from unshard.cli import old_scripts
 from unshard.cli.commands import app
 from unshard.cli.failures import INTERRUPTED, explain
 from unshard.privacy import TELEMETRY_OFF
+from unshard.workers import GC_THRESHOLDS
 
 TIDY_SECONDS = 6
 # torch and Transformers import these if they find them, for images, training and fused kernels.
@@ -18,7 +19,7 @@ UNNEEDED = ("scipy", "sklearn", "torchvision", "PIL", "kernels", "triton")
 
 
 def main() -> None:
-    gc.set_threshold(200_000, 20, 100)  # imports and plans make millions of lasting objects
+    gc.set_threshold(*GC_THRESHOLDS)
     sys.modules.update(dict.fromkeys(UNNEEDED))  # type: ignore[arg-type]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

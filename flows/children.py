@@ -18,6 +18,7 @@ from contextlib import suppress
 from http.client import HTTPException
 
 from unshard.privacy import TELEMETRY_OFF
+from unshard.workers import GC_THRESHOLDS
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -95,6 +96,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    gc.set_threshold(200_000, 20, 100)  # a server's imports make many lasting objects
+    gc.set_threshold(*GC_THRESHOLDS)
     sys.argv = sys.argv[1:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

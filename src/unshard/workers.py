@@ -7,10 +7,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-from threadpoolctl import threadpool_limits
+lazy from threadpoolctl import threadpool_limits
 
 Job = Callable[[], object]
 MOST_THREADS = 16
+GC_THRESHOLDS = (200_000, 20, 100)  # for our own processes: imports and plans make lasting objects
 REQUESTS = 32  # in flight over a network, whatever the number of cores
 a_core_is_taken = threading.Event()  # by a thread that holds the GIL, and that all will wait for
 
