@@ -1,8 +1,7 @@
 """A pool that takes a tensor's blocks side by side, and ahead of whoever uses the results."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -43,15 +42,5 @@ def in_order[T, R](work: Callable[[T], R], items: Iterable[T], ahead: int = 0) -
     """At most `ahead` results wait, by default two for each thread."""
     executor, items = _pool.get(), list(items)
     if not executor or len(items) < 2:
-        yield from map(work, items)
-        return
-    waiting: deque[Future[R]] = deque()
-    try:
-        for item in items:
-            waiting.append(executor.submit(work, item))
-            if len(waiting) > (ahead or 2 * threads()):
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        wait([future for future in waiting if not future.cancel()])
+        return map(work, items)
+    return executor.map(work, items, buffersize=ahead or 2 * threads())
