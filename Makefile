@@ -64,7 +64,7 @@ lock: install
 # pip chooses the build of torch, so that its settings can offer one for the CPU. uv does the rest.
 .venv/.dependencies: requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock uv torch
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock uv torch
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps -r requirements.lock
 	touch $@
 

@@ -1,6 +1,9 @@
 import functools
+import gc
+import json
 import os
 import sys
+import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -12,11 +15,14 @@ from hypothesis import HealthCheck, settings
 import unshard
 from tests.support.cases import case
 from unshard.cli.main import execute
+from unshard.flows import children, server
 from unshard.privacy import TELEMETRY_OFF
 from unshard.tokenizer import auto_tokenizer
 from unshard.weights import schema_check, schemas
+from unshard.workers import GC_THRESHOLDS
 
 os.environ.update(TELEMETRY_OFF)
+gc.set_threshold(*GC_THRESHOLDS)
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -37,16 +43,20 @@ def schemas_in_process(source, target):
 
 
 @contextmanager
-def asking_once(name, started=auto_tokenizer.started, answers={}):  # noqa: B006
-    """The real answer, without a second process each time for the same files."""
+def asking_in_process(name, started=auto_tokenizer.started):
+    """The real answer, without a second process unless it is a refusal."""
 
-    def ask_once(files):
-        if (key := tuple(files.items())) not in answers:
-            with started(name) as ask:
-                answers[key] = ask(files)
-        return answers[key]
+    def ask_here(files):
+        with tempfile.TemporaryDirectory() as folder:
+            for file, data in files.items():
+                Path(folder, file).write_bytes(data)
+            answer = json.loads(json.dumps(auto_tokenizer.answer_of(Path(folder), lambda: None)))
+        if isinstance(answer, dict):
+            return answer
+        with started(name) as ask:
+            return ask(files)
 
-    yield ask_once
+    yield ask_here
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -54,8 +64,12 @@ def fewer_processes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(schema_check, "meanwhile", schemas_in_process)
         patch.setattr(schema_check, "started_early", nullcontext)
-        patch.setattr(auto_tokenizer, "started", asking_once)
+        patch.setattr(auto_tokenizer, "started", asking_in_process)
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that was imported stays, so no later collection has to search it
 
 
 @pytest.fixture(scope="session")
@@ -90,3 +104,18 @@ def cli(capsys):
 def prefect_home(tmp_path_factory):
     """The environment for commands that start their own Prefect server."""
     return {"PREFECT_HOME": str(tmp_path_factory.mktemp("prefect"))}
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """The environment for commands that find one running, which spares each of them its start."""
+    port = children.free_port()
+    home = tmp_path_factory.mktemp("prefect-server")
+    env = {"PREFECT_HOME": str(home), "PREFECT_API_URL": f"http://{children.HOST}:{port}/api"}
+    arguments = ["server", "start", "--no-ui"]
+    running = children.Server("prefect", arguments, port, env | server.NO_SCHEDULING)
+    try:
+        running.wait_until_up(server.HEALTH)
+        yield env
+    finally:
+        running.stop()

@@ -23,14 +23,14 @@ def greedy(model, tokenizer, text, count):
     return tokenizer.decode(written[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-def test_a_watched_run_stores_its_base_once_and_predicts(tmp_path, prefect_home, monkeypatch):
+def test_a_watched_run_stores_its_base_once_and_predicts(tmp_path, prefect_server, monkeypatch):
     trained = adapters.on_a_bridge_fixture(QWEN, tmp_path)
     earlier = adapters.on_a_bridge_fixture(QWEN, tmp_path / "earlier", "linear_proj").adapter
     shutil.move(earlier / "iter_0000020", trained.adapter / "iter_0000010")
     model = {"source": "adapter", "base": str(trained.base), "adapter": True}
     params = {"models": {"chat": model}, "watch": {"settle": 0}}
     (tmp_path / "params.yaml").write_text(json.dumps(params))
-    services.look(tmp_path, prefect_home)
+    services.look(tmp_path, prefect_server)
 
     versions = services.versions(tmp_path, "chat")
     assert [version.tags["training_step"] for version in versions] == ["10", "20"]

@@ -140,8 +140,9 @@ def test_no_class_in_a_table_is_misspelled(engine):
     named = {name for limit in engine.limits for name in f"{limit.only} {limit.but}".split()}
     assert named <= set(engine.serves.split())
     ends = "", "ForCausalLM", "ForConditionalGeneration", "LMHeadModel"
+    classes = set(dir(transformers))
     for name in f"{engine.serves} {engine.lacks}".split():
-        assert any(name + end in dir(transformers) for end in ends), name
+        assert any(name + end in classes for end in ends), name
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def statuses(folder):
     return [(row["step"], row["outcome"], row["version"], row["aliases"]) for row in rows]
 
 
-def test_the_demo_and_what_people_do_next(tmp_path, prefect_home):
+def test_the_demo_and_what_people_do_next(tmp_path, prefect_server):
     shutil.copytree(RUN, tmp_path / "examples" / RUN.name)
     params = Path(shutil.copy(ROOT / "params.yaml", tmp_path))
     sources.edit_yaml(params, {"models": None})
@@ -55,7 +55,7 @@ def test_the_demo_and_what_people_do_next(tmp_path, prefect_home):
     assert statuses(tmp_path) == [(step, "waiting", None, []) for step in (200, 400, 600, 640)]
     assert not (tmp_path / "mlflow.db").exists()
 
-    done = run("unshard", "serve", "--once", cwd=tmp_path, env=prefect_home)
+    done = run("unshard", "serve", "--once", cwd=tmp_path, env=prefect_server)
     assert len(done.stderr.splitlines()) == 4
     assert done.stdout.splitlines()[3].split() == [
         "numbers-run",
@@ -73,14 +73,14 @@ def test_the_demo_and_what_people_do_next(tmp_path, prefect_home):
     client.set_registered_model_alias("numbers-run", "champion", 1)
     sources.edit_yaml(params, {"keep": 1}, "registry")
     shutil.copytree(saves / "iter_0000200", saves / "iter_0000800")
-    log = services.look(tmp_path, prefect_home)
+    log = services.look(tmp_path, prefect_server)
     assert log == [
         "numbers-run, iter_0000800: unfinished, so it waits",
         "numbers-run: newest went to version 3 (step 600, loss 0.8956).",
         "numbers-run: registry.keep removed version 2.",
     ]
     (tmp_path / ".unshard" / "watched.json").unlink()
-    assert "".join(services.look(tmp_path, prefect_home)).count("already registered") == 2
+    assert "".join(services.look(tmp_path, prefect_server)).count("already registered") == 2
     assert statuses(tmp_path) == [
         (200, "registered", 1, ["champion"]),
         (400, "removed", None, []),
@@ -93,18 +93,18 @@ def test_the_demo_and_what_people_do_next(tmp_path, prefect_home):
     (tmp_path / "new.txt").write_text("13 = thirteen\n")
     sources.edit_yaml(params, {"text": "new.txt"}, "evaluate")
     client.delete_registered_model_alias("numbers-run", "champion")
-    _, moved, *_ = services.look(tmp_path, prefect_home)
+    _, moved, *_ = services.look(tmp_path, prefect_server)
     assert moved.startswith("numbers-run: champion went to") and "loss 0.8956" not in moved
 
 
-def test_keep_in_a_folder_that_has_moved(tmp_path, prefect_home):
+def test_keep_in_a_folder_that_has_moved(tmp_path, prefect_server):
     shutil.copytree(RUN / "checkpoints", tmp_path / "old" / "run")
     watch = {"runs": {"m": {"source": "run"}}, "settle": 0, "steps": 200}
     (tmp_path / "old" / "params.yaml").write_text(json.dumps({"watch": watch}))
-    services.look(tmp_path / "old", prefect_home)
+    services.look(tmp_path / "old", prefect_server)
     folder = (tmp_path / "old").rename(tmp_path / "new")
     sources.edit_yaml(folder / "params.yaml", {"registry": {"keep": 1}})
-    services.look(folder, prefect_home)
+    services.look(folder, prefect_server)
     assert [int(version.version) for version in services.versions(folder, "m")] == [3]
 
 

@@ -188,23 +188,23 @@ def test_without_room_for_the_download_it_reads_by_range(s3, tmp_path, monkeypat
     assert unshard.convert("s3://bucket/no-room.nemo", tmp_path / "out").verdict.passed
 
 
-def test_a_look_lists_no_array_of_a_settled_step(s3, tmp_path, prefect_home):
+def test_a_look_lists_no_array_of_a_settled_step(s3, tmp_path, prefect_server):
     run_folder = services.t5x_run(tmp_path / "run")
     services.save_step(run_folder, "checkpoint_100", 0)
     s3.put(str(run_folder), "bucket/watched", recursive=True)
     models = {"t5": {"source": "s3://bucket/watched", "no_parity": True}}
     (tmp_path / "params.yaml").write_text(json.dumps({"models": models, "watch": {"settle": 0}}))
-    assert "registered as" in services.look(tmp_path, prefect_home)[0]
+    assert "registered as" in services.look(tmp_path, prefect_server)[0]
     start = len(s3.log.read_text())
-    assert services.look(tmp_path, prefect_home) == []
+    assert services.look(tmp_path, prefect_server) == []
     assert "target." not in s3.log.read_text()[start:]
     s3.rm("bucket/watched/checkpoint_100", recursive=True)
     services.save_step(run_folder, "other", 1)
     s3.put(str(run_folder / "other"), "bucket/watched/checkpoint_100", recursive=True)
-    assert "models:/t5/2" in services.look(tmp_path, prefect_home)[0]
+    assert "models:/t5/2" in services.look(tmp_path, prefect_server)[0]
 
 
-def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
+def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_server):
     address = f"tcp://127.0.0.1:{free_port()}"
     quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     worker = [
@@ -226,16 +226,25 @@ def test_shards_and_models_spread_over_two_dask_workers(tmp_path, prefect_home):
     }
     (tmp_path / "params.yaml").write_text(json.dumps(params))
     with (
-        background("dask", "scheduler", "--host", address, *quiet, cwd=tmp_path, env=prefect_home),
-        background(*worker, cwd=tmp_path, env=prefect_home) as one,
-        background(*worker, cwd=tmp_path, env=prefect_home) as two,
+        background(
+            "dask", "scheduler", "--host", address, *quiet, cwd=tmp_path, env=prefect_server
+        ),
+        background(*worker, cwd=tmp_path, env=prefect_server) as one,
+        background(*worker, cwd=tmp_path, env=prefect_server) as two,
     ):
         for process in (one, two):
             eventually(lambda log=process.log: "Registered to" in log.read_text(), process)
         run(
-            "unshard", "run", "--name", "numbers", "--out", "spread", cwd=tmp_path, env=prefect_home
+            "unshard",
+            "run",
+            "--name",
+            "numbers",
+            "--out",
+            "spread",
+            cwd=tmp_path,
+            env=prefect_server,
         )
-        run("unshard", "run", cwd=tmp_path, env=prefect_home)
+        run("unshard", "run", cwd=tmp_path, env=prefect_server)
         for process in (one, two):
             for task in ("write shard", "check layers", "convert model"):
                 assert re.search(f"{task}.*Completed", process.log.read_text()), (

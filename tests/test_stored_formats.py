@@ -96,11 +96,11 @@ def test_a_registry_loads_and_a_rerun_adds_nothing(moved, tmp_path):
 
 
 @pytest.mark.services
-def test_the_watcher_does_not_register_its_steps_again(tmp_path, prefect_home):
+def test_the_watcher_does_not_register_its_steps_again(tmp_path, prefect_server):
     stored.project("watched", tmp_path)
-    assert services.look(tmp_path, prefect_home) == ["qwen: newest went to version 1 (step 10)."]
+    assert services.look(tmp_path, prefect_server) == ["qwen: newest went to version 1 (step 10)."]
     (tmp_path / "run/iter_0000010/tokenizer/chat_template.jinja").write_text("new")
-    assert services.look(tmp_path, prefect_home) == [
+    assert services.look(tmp_path, prefect_server) == [
         "qwen, iter_0000010: registered as models:/qwen/2, champion, newest."
     ]
 

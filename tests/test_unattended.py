@@ -142,14 +142,14 @@ def test_the_pages_and_a_worker_from_a_work_pool(tmp_path):
         assert len(services.versions(tmp_path, "numbers")) == 1
 
 
-def test_every_nth_step_while_the_trainer_deletes_and_writes(tmp_path, prefect_home):
+def test_every_nth_step_while_the_trainer_deletes_and_writes(tmp_path, prefect_server):
     run_folder = services.t5x_run(tmp_path / "run")
     for number, weights in [(200, 0), (300, 0), (400, 1), (600, 2)]:
         services.save_step(run_folder, f"checkpoint_{number}", weights)
     (tmp_path / "params.yaml").write_text(
         "models:\n  t5: {source: run, no_parity: true}\nwatch: {steps: 200, settle: 0.125}\n"
     )
-    env = prefect_home | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    env = prefect_server | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
     looks = json.loads(
         run(sys.executable, "-c", WATCH_WHILE_THE_TRAINER_WORKS, cwd=tmp_path, env=env).stdout
     )
@@ -161,12 +161,12 @@ def test_every_nth_step_while_the_trainer_deletes_and_writes(tmp_path, prefect_h
     ]
 
 
-def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_home):
+def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_server):
     run_folder = services.t5x_run(tmp_path / "run")
     for number, weights in [(100, 0), (200, 1)]:
         services.save_step(run_folder, f"checkpoint_{number}", weights)
     (tmp_path / "params.yaml").write_text("models:\n  t5: {source: run}\nwatch: {settle: 0}\n")
-    env = prefect_home | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", log.SERVING: "1"}
+    env = prefect_server | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", log.SERVING: "1"}
     done = run(sys.executable, "-c", WATCH_EDITS_AND_A_ROLLBACK, cwd=tmp_path, env=env)
     assert json.loads(done.stdout) == [
         ["registered as models:/t5/1", "registered as models:/t5/2"],

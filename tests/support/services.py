@@ -20,10 +20,13 @@ from unshard.pipeline.params import Params
 from unshard.registry import open_store
 
 PREDICT = """
-import sys, mlflow
+import gc, os, sys
+gc.disable()
+import mlflow
 folder, uri, text = sys.argv[1:]
 mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-print(mlflow.pyfunc.load_model(uri).predict([text])[0])
+print(mlflow.pyfunc.load_model(uri).predict([text])[0], flush=True)
+os._exit(0)
 """
 
 

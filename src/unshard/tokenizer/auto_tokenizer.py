@@ -15,6 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
+from tokenizers import Tokenizer
+lazy from transformers import AutoTokenizer
+
 from unshard.errors import Refusal
 from unshard.privacy import telemetry_off
 
@@ -69,16 +72,12 @@ def _ask(
     return answer
 
 
-def _answer(folder: Path) -> Answer | str:
-    from tokenizers import Tokenizer
-    from transformers import AutoTokenizer
-
-    sys.stdin.read()  # which ends once the files are there
-
-    def load(**changes: None) -> Any:
-        return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, **changes
-        )
+def answer_of(folder: Path, wait_for_files: Callable[[], object]) -> Answer | str:
+    """Or why there is none."""
+    load = partial(
+        AutoTokenizer.from_pretrained, folder, trust_remote_code=False, local_files_only=True
+    )
+    wait_for_files()
 
     try:
         loaded, invented = load(), []
@@ -112,5 +111,5 @@ def _answer(folder: Path) -> Answer | str:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]
     gc.disable()
-    Path(sys.argv[1], _ANSWER).write_text(json.dumps(_answer(Path(sys.argv[1]))))
+    Path(sys.argv[1], _ANSWER).write_text(json.dumps(answer_of(Path(sys.argv[1]), sys.stdin.read)))
     os._exit(0)  # freeing a large vocabulary would keep the caller waiting
