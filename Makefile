@@ -9,8 +9,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The editable install links each file, so a new file, which touches its folder, needs a new one.
 FOLDERS := $(shell find src/unshard cli flows tasks -type d -not -name __pycache__)
 
-.PHONY: install demo test lint bench check-install lock oracle oracle-cases oracle-env oracle-bridge-env \
-	llama-cpp llama-cpp-table
+.PHONY: install demo test test-all lint bench check-install lock oracle oracle-cases oracle-env \
+	oracle-bridge-env llama-cpp llama-cpp-table
 
 # Compiled as a real install is, also where Python is told to write no bytecode.
 install: .venv/.project
@@ -21,6 +21,9 @@ demo: install
 	$(BIN)/python examples/generate.py
 
 test: install .venv-4.57/.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+test-all: install .venv-4.57/.installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
@@ -62,10 +65,12 @@ lock: install
 	sed -i.bak -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.bak
 
 # pip chooses the build of torch, so that its settings can offer one for the CPU. uv does the rest.
+# Some packages hold templates that do not compile.
 .venv/.dependencies: requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock uv torch
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps -r requirements.lock
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps -r requirements.lock
+	-$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib
 	touch $@
 
 .venv/.project: .venv/.dependencies pyproject.toml $(FOLDERS)

@@ -68,6 +68,14 @@ def fewer_processes():
         yield
 
 
+def pytest_collection_modifyitems(items):
+    """Each of two workers gets a half that starts with slow tests, so neither ends on one."""
+    slow = [item for item in items if item.get_closest_marker("services")]
+    quick = [item for item in items if not item.get_closest_marker("services")]
+    middle = len(quick) // 2
+    items[:] = slow[::2] + quick[:middle] + slow[1::2] + quick[middle:]
+
+
 def pytest_collection_finish():
     gc.freeze()  # all that was imported stays, so no later collection has to search it
 

@@ -56,6 +56,7 @@ def test_the_same_adapter_over_another_base_is_another_version(tmp_path):
     assert bases == ["models:/a-adapter-base/1", "models:/a-adapter-base/2"]
 
 
+@pytest.mark.long
 def test_the_base_is_a_dependency_in_dvc(tmp_path):
     trained = adapters.of_nemo_1(tmp_path)
     run("unshard", "init", "adapter", "--base", "base", "--name", "a", cwd=tmp_path)

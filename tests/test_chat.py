@@ -114,6 +114,7 @@ def test_served_it_takes_its_example_messages_and_texts(registered, model, greed
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_smollm2_knows_the_capital_of_france(tmp_path):
     real_models.download_or_skip(real_models.SMOL)
     source, options = real_models.PACKINGS["SmolLM2-135M as NeMo torch_dist"][1](

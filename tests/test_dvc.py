@@ -176,6 +176,7 @@ def test_the_projects_own_files_are_those_that_init_writes(name):
     ).read_text()
 
 
+@pytest.mark.long
 def test_a_new_text_is_evaluated_and_an_experiment_registers_nothing(tmp_path):
     shutil.copy(EXAMPLE.source, tmp_path / "numbers.nemo")
     (tmp_path / "valid.txt").write_text("13 = thirteen\n")

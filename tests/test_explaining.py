@@ -97,6 +97,7 @@ def test_the_demo_and_what_people_do_next(tmp_path, prefect_server):
     assert moved.startswith("numbers-run: champion went to") and "loss 0.8956" not in moved
 
 
+@pytest.mark.long
 def test_keep_in_a_folder_that_has_moved(tmp_path, prefect_server):
     shutil.copytree(RUN / "checkpoints", tmp_path / "old" / "run")
     watch = {"runs": {"m": {"source": "run"}}, "settle": 0, "steps": 200}

@@ -75,6 +75,7 @@ def test_nothing_above_the_source_is_listed(path, s3, tmp_path):
     assert all(prefix.startswith(path.removesuffix(".nemo")) for prefix in listed), listed
 
 
+@pytest.mark.long
 def test_dvc_repro_reads_from_s3(s3, tmp_path):
     s3.put(str(EXAMPLE.source), "bucket/for-dvc/numbers.nemo")
     run("unshard", "init", "s3://bucket/for-dvc/numbers.nemo", cwd=tmp_path)
@@ -188,6 +189,7 @@ def test_without_room_for_the_download_it_reads_by_range(s3, tmp_path, monkeypat
     assert unshard.convert("s3://bucket/no-room.nemo", tmp_path / "out").verdict.passed
 
 
+@pytest.mark.long
 def test_a_look_lists_no_array_of_a_settled_step(s3, tmp_path, prefect_server):
     run_folder = services.t5x_run(tmp_path / "run")
     services.save_step(run_folder, "checkpoint_100", 0)

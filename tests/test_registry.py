@@ -178,6 +178,7 @@ def test_a_crash_before_the_last_call_leaves_no_version(register, monkeypatch):
     assert register("crashed", EXAMPLE.source).version.number == 1
 
 
+@pytest.mark.long
 def test_through_a_tracking_server_and_served(register, tmp_path, monkeypatch, capsys):
     tracking, serving = free_port(), free_port()
     command = ["mlflow", "server", "--host", "127.0.0.1", "--port", tracking, "--workers", "1"]

@@ -81,6 +81,7 @@ def feeding(home):
     ]
 
 
+@pytest.mark.long
 def test_two_simultaneous_first_runs_give_one_version(tmp_path):
     home = {"PREFECT_HOME": str(tmp_path / "prefect")}
     moved = shutil.copy(EXAMPLE.source, tmp_path / "moved.nemo")

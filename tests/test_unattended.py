@@ -117,6 +117,7 @@ def test_a_schedule_and_an_event(tmp_path):
     eventually(lambda: not answers(f"{api}/health"), seconds=10)
 
 
+@pytest.mark.long
 def test_the_pages_and_a_worker_from_a_work_pool(tmp_path):
     prefect_home = {"PREFECT_HOME": str(tmp_path / "prefect")}  # without other tests' looks
     run("unshard", "init", EXAMPLE.source, "--name", "numbers", cwd=tmp_path)
@@ -161,6 +162,7 @@ def test_every_nth_step_while_the_trainer_deletes_and_writes(tmp_path, prefect_s
     ]
 
 
+@pytest.mark.long
 def test_the_watcher_follows_the_gin_and_a_rollback(tmp_path, prefect_server):
     run_folder = services.t5x_run(tmp_path / "run")
     for number, weights in [(100, 0), (200, 1)]:
