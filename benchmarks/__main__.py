@@ -18,6 +18,7 @@ from benchmarks.timing import Cost, files_of, measure, set_cache, timed
 
 ROOT = Path(__file__).parents[1]
 PYTHON = sys.executable
+READ_NO_WEIGHTS = ("inspect", "help", "bare start")
 BARE_START = """
 from unshard.flows.server import prefect_api
 with prefect_api():
@@ -70,7 +71,8 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
             if result:
                 shutil.rmtree(home / result, ignore_errors=True)
             set_cache(source, warm=case.fits_in_memory and not cold)
-            cost = timed(by_release(release, command), home, size)
+            run = partial(timed, size=size) if name not in READ_NO_WEIGHTS else measure
+            cost = run(by_release(release, command), home)
             costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
         is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
         if result and is_new and case.has_baseline:
