@@ -65,12 +65,11 @@ lock: install
 	sed -i.bak -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.bak
 
 # pip chooses the build of torch, so that its settings can offer one for the CPU. uv does the rest.
-# Some packages hold templates that do not compile.
 .venv/.dependencies: requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock uv torch
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps -r requirements.lock
-	-$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib
 	touch $@
 
 .venv/.project: .venv/.dependencies pyproject.toml $(FOLDERS)
