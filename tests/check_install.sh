@@ -8,6 +8,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PREFECT_HOME=$scratch/prefect
 unset MLFLOW_TRACKING_URI PREFECT_API_URL VIRTUAL_ENV
+predict="import mlflow; print(mlflow.pyfunc.load_model('models:/numbers@champion').predict(['2027 =']))"
 
 git clone --quiet "$root" "$scratch/clone"
 "$uv" build --quiet --wheel "$scratch/clone" --out-dir "$scratch/dist"
@@ -19,13 +20,15 @@ for package in "$scratch"/dist/*.whl "git+file://$root"; do
     "$python" -m venv "$scratch/venv"
     "$scratch/venv/bin/pip" install --quiet --no-compile --constraint "$root/requirements.lock" torch
     "$uv" pip install --quiet --python "$scratch/venv/bin/python" "$package"
+    "$scratch/venv/bin/python" -W ignore -m compileall -qq -j 0 "$scratch/venv/lib"
     mkdir "$scratch/project"
     (
         cd "$scratch/project"
         PATH=$scratch/venv/bin:$PATH
         cp "$root/examples/gpt-mistral-trained-numbers/model.nemo" .
         unshard run model.nemo --name numbers
-        python "$root/examples/generate.py" | grep "2027 = two thousand twenty seven"
+        MLFLOW_TRACKING_URI=sqlite:///mlflow.db MLFLOW_DISABLE_TELEMETRY=true python -c "$predict" |
+            grep "two thousand twenty seven"
         unshard init model.nemo --name staged
         dvc repro | grep "models:/staged/1"
         python -c "from unshard import verify; assert verify('model.nemo', 'models/staged').passed"
