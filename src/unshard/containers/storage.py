@@ -7,7 +7,7 @@ from typing import IO, Literal, cast
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
-lazy import deflate
+lazy import deflate  # faster than a stream
 lazy import zstandard
 lazy from isal import igzip
 
