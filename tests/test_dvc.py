@@ -111,15 +111,20 @@ def test_every_input_and_option_reaches_the_model(tmp_path):
     assert (tmp_path / "models/m/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("stage", ["parity", "evaluate", "register"])
-@pytest.mark.parametrize("left", [[], ["model.safetensors"], ["model-00001-of-00002.safetensors"]])
-def test_a_build_that_dvc_restored_without_its_weights(stage, left, tmp_path, cli, monkeypatch):
+@pytest.fixture
+def built_by_its_stage(tmp_path, cli, monkeypatch):
     params = {"models": {"m": {"source": str(EXAMPLE.source)}}, "evaluate": {"text": "text.txt"}}
     (tmp_path / "params.yaml").write_text(json.dumps(params))
     (tmp_path / "text.txt").write_text("one two three\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DVC_EXP_NAME", "needs-no-registry")
     cli("step", "build", "--model=m")
+
+
+@pytest.mark.parametrize("stage", ["parity", "evaluate", "register"])
+@pytest.mark.parametrize("left", [[], ["model.safetensors"], ["model-00001-of-00002.safetensors"]])
+@pytest.mark.usefixtures("built_by_its_stage")
+def test_a_build_that_dvc_restored_without_its_weights(stage, left, tmp_path, cli):
     built = files_of(work := tmp_path / ".unshard/work/m")
     weights = (work / "model.safetensors").read_bytes()
     (work / "model.safetensors").unlink()
@@ -130,6 +135,30 @@ def test_a_build_that_dvc_restored_without_its_weights(stage, left, tmp_path, cl
         assert (tmp_path / "models/m/model.safetensors").read_bytes() == weights
     else:
         assert files_of(work) == built
+
+
+@pytest.fixture
+def published(built_by_its_stage, tmp_path, cli):
+    """The weights in models/m, after every stage has run."""
+    for stage in ("parity", "evaluate", "register"):
+        cli("step", stage, "--model=m")
+    return tmp_path / "models/m/model.safetensors"
+
+
+@pytest.mark.parametrize("stage", ["parity", "evaluate"])
+def test_a_later_stage_reads_the_published_weights(stage, published, cli):
+    report = files_of(Path("reports/m"))
+    assert "Writing" not in cli("step", stage, "--model=m")
+    assert list(Path.cwd().rglob("*.safetensors")) == [published]
+    assert files_of(Path("reports/m")) == report
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
+def test_a_published_folder_that_has_changed_is_not_what_gets_proven(name, published, cli):
+    weights = published.read_bytes()
+    published.with_name(name).write_bytes(weights[:-64] + bytes(64))
+    assert "passed" in cli("step", "parity", "--model=m")
+    assert Path(".unshard/work/m/model.safetensors").read_bytes() == weights
 
 
 def test_the_first_stage_refuses_an_alias_that_mlflow_would(tmp_path, cli, monkeypatch):

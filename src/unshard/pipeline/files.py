@@ -14,18 +14,18 @@ from unshard.workers import run_all
 FICLONE = 0x40049409  # Linux's request for a reflink; other systems refuse it
 
 
-def copy(names: Iterable[str], source: Path, target: Path, keep_cached: bool = False) -> None:
+def copy(names: Iterable[str], source: Path, target: Path) -> None:
     """Copies of their own, which take no space where the file system has reflinks."""
-    run_all(partial(_copy_file, source / name, target / name, keep_cached) for name in names)
+    run_all(partial(_copy_file, source / name, target / name) for name in names)
 
 
-def _copy_file(source: Path, target: Path, keep_cached: bool) -> None:
+def _copy_file(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb", buffering=0) as new:
         try:
             fcntl.ioctl(new, FICLONE, original.fileno())
         except OSError:
-            write_back = WriteBack(keep_cached)
+            write_back = WriteBack()
             buffer, offset = memoryview(bytearray(STRETCH_BYTES)), 0
             while size := original.readinto(buffer):
                 write_at(new.fileno(), buffer[:size], offset)

@@ -1,6 +1,7 @@
 """The DVC stages of a model in params.yaml. They hand each other files."""
 
 import csv
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -8,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from unshard.containers.documents import read_json
-from unshard.containers.place import open_place
+from unshard.containers.place import Place, open_place
 from unshard.errors import Refusal, UsageError
 from unshard.evaluation.result import Evaluation
 from unshard.evaluation.text import Text
@@ -25,7 +26,7 @@ from unshard.pipeline import (
     written,
 )
 from unshard.pipeline.build import Built
-from unshard.pipeline.contents import Contents
+from unshard.pipeline.contents import Contents, changing_what_loads
 from unshard.pipeline.conversion import Steps
 from unshard.pipeline.params import FILE, Params
 from unshard.pipeline.planning import Planned
@@ -69,8 +70,8 @@ class Stages:
 
     def parity(self) -> Verdict:
         with slow_imports.meanwhile(*proof.modules(self._options)):
-            planned, built = self._plan(), self._whole_build()
-        verdict = proof.judge(planned, open_place(self._work))
+            planned, (built, folder) = self._plan(), self._whole_build()
+        verdict = proof.judge(planned, folder)
         subject = {"fingerprint": built.fingerprint}
         write_json(self._reports / "parity.json", verdict.to_json() | subject)
         write_json(self._reports / "metrics.json", _readable(verdict.metrics()))
@@ -87,9 +88,9 @@ class Stages:
         """None without a text, or for a model that predicts none."""
         built, found = Record.read(open_place(self._work)), None
         if (text := self._params.text(self.model.name)) and not loss.obstacle(built):
-            built = self._whole_build()
+            built, folder = self._whole_build()
             base = written.base_of(self._plan()) if built.is_adapter else None
-            found = loss.measure(open_place(self._work), base, text, self._options.device)
+            found = loss.measure(folder, base, text, self._options.device)
         stored = {"fingerprint": built.fingerprint, "evaluation": found and asdict(found)}
         write_json(self._reports / "evaluation.json", stored)
         metrics = {"loss": found.loss, "tokens": found.tokens} if found else {}
@@ -115,13 +116,23 @@ class Stages:
         source = planning.open_source(self.model.source, near=self._work.parent)
         return planning.plan(planning.load(source, self._options))
 
-    def _whole_build(self) -> Record:
-        """DVC restores the work folder without its weights, or beside those of another build."""
+    def _whole_build(self) -> tuple[Record, Place]:
+        """With a folder that holds its files. The last stage moves the weights to OUT, and DVC
+        restores the work folder without them, or beside those of another build."""
         work = Contents.read(open_place(self._work))
         if work.record and work.is_intact:
-            return work.record
+            return work.record, work.place
+        if work.record and self._is_published(work.record):
+            return work.record, open_place(self._out)
         files.remove(self._work)
-        return self.build().record
+        return self.build().record, open_place(self._work)
+
+    def _is_published(self, built: Record) -> bool:
+        with suppress(Refusal):
+            out = Contents.read(open_place(self._out))
+            if out.record and not changing_what_loads(out.foreign, built.has_tokenizer):
+                return out.record.files == built.files and out.is_intact
+        return False
 
     def _take_weights(
         self, planned: Planned, shards: list[Shard], workspace: Workspace
@@ -131,8 +142,8 @@ class Stages:
             work.record and work.record.weights_recipe == planned.weights_recipe and work.is_intact
         ):
             return build.write_shards(planned, shards, workspace)
-        # The registry and DVC read them next.
-        files.copy((shard.file for shard in shards), self._work, workspace.model, keep_cached=True)
+        for shard in shards:
+            shutil.move(self._work / shard.file, workspace.model / shard.file)
         return {shard.file: work.record.files[shard.file] for shard in shards}
 
     def _take_verdict(self, built: Built) -> Proven:
