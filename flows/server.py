@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 from filelock import FileLock
@@ -43,17 +44,23 @@ def prefect_api(lasting: bool = False, needed: Sequence[str] = ()) -> Iterator[s
         settings.home.mkdir(parents=True, exist_ok=True)
         # Two servers that start together race on the database's migrations.
         with FileLock(settings.home / "unshard.lock"):
-            port = children.free_port(USUAL_PORT if lasting else 0)
-            url = f"http://{children.HOST}:{port}/api"
-            arguments = ["server", "start", *([] if lasting else ["--no-ui"])]
-            environment = {"PREFECT_API_URL": url} | ({} if lasting else NO_SCHEDULING)
-            server = children.Server("prefect", arguments, port, environment)
+            server, url = start(settings.home, lasting)
             stack.callback(server.stop)
             with slow_imports.meanwhile("unshard.flows.batch", *address.modules(), *needed):
                 server.wait_until_up(HEALTH)
         stack.enter_context(_using(url))
         stack.callback(_wait_for_records)
         yield url
+
+
+def start(home: Path, lasting: bool = False) -> tuple[children.Server, str]:
+    """With the address of its API, which does not answer yet."""
+    port = children.free_port(USUAL_PORT if lasting else 0)
+    url = f"http://{children.HOST}:{port}/api"
+    arguments = ["server", "start", *([] if lasting else ["--no-ui"])]
+    environment = {"PREFECT_HOME": str(home), "PREFECT_API_URL": url}
+    environment |= {} if lasting else NO_SCHEDULING
+    return children.Server("prefect", arguments, port, environment), url
 
 
 @contextmanager

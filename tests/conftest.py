@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 import unshard
 from tests.support.cases import case
 from unshard.cli.main import execute
-from unshard.flows import children, server
+from unshard.flows import server
 from unshard.privacy import TELEMETRY_OFF
 from unshard.tokenizer import auto_tokenizer
 from unshard.weights import schema_check, schemas
@@ -117,13 +117,10 @@ def prefect_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
     """The environment for commands that find one running, which spares each of them its start."""
-    port = children.free_port()
     home = tmp_path_factory.mktemp("prefect-server")
-    env = {"PREFECT_HOME": str(home), "PREFECT_API_URL": f"http://{children.HOST}:{port}/api"}
-    arguments = ["server", "start", "--no-ui"]
-    running = children.Server("prefect", arguments, port, env | server.NO_SCHEDULING)
+    running, url = server.start(home)
     try:
         running.wait_until_up(server.HEALTH)
-        yield env
+        yield {"PREFECT_HOME": str(home), "PREFECT_API_URL": url}
     finally:
         running.stop()
