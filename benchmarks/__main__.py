@@ -18,7 +18,6 @@ from benchmarks.timing import Cost, files_of, measure, set_cache, timed
 
 ROOT = Path(__file__).parents[1]
 PYTHON = sys.executable
-READ_NO_WEIGHTS = ("inspect", "help", "bare start")
 BARE_START = """
 from unshard.flows.server import prefect_api
 with prefect_api():
@@ -64,14 +63,14 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
     costs: dict[str, list[Cost]] = {}
     releases = [None, earlier] if earlier and case.has_baseline else [None]
 
-    def take(name: str, command: list, result: str = "", cold: bool = False) -> None:
+    def take(name: str, command: list, result: str = "", cold=False, reads_weights=True) -> None:
         """Each release has a working folder, where `result` is cleared first."""
         for release in [None] if command[0] == PYTHON else releases:
             (home := folder / ("earlier" if release else "now")).mkdir(exist_ok=True)
             if result:
                 shutil.rmtree(home / result, ignore_errors=True)
             set_cache(source, warm=case.fits_in_memory and not cold)
-            run = partial(timed, size=size) if name not in READ_NO_WEIGHTS else measure
+            run = partial(timed, size=size) if reads_weights else measure
             cost = run(by_release(release, command), home)
             costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
         is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
@@ -88,18 +87,18 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
             take("lean", lean, str(baseline))
         take("floor", floor, "out")
         take("no parity", [*convert, "--no-parity"], "out")
-        take("inspect", ["unshard", "inspect", source])
+        take("inspect", ["unshard", "inspect", source], reads_weights=False)
         if case.parity:
             take("convert", convert, "out")
     if case.every_interface:
-        take("help", ["unshard", "--help"])
+        take("help", ["unshard", "--help"], reads_weights=False)
         take("floor, cold", floor, "out", cold=True)
         take("no parity, cold", [*convert, "--no-parity"], "out", cold=True)
         take("verify", ["unshard", "verify", source, "out"])
         take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], "out")
         for release in releases:  # creates the databases
             measure([PYTHON, "-c", BARE_START], folder / ("earlier" if release else "now"))
-        take("bare start", [PYTHON, "-c", BARE_START])
+        take("bare start", [PYTHON, "-c", BARE_START], reads_weights=False)
         take("run", ["unshard", "run", source], "models")
         take("init", ["unshard", "init", source, "--name", "staged"])
         take("dvc repro", ["dvc", "repro"], "models")
