@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from oracle import engine, recurrent, stubs
-from oracle.cpu import Idle, is_cuda, returning
+from oracle.cpu import Idle, is_cuda, let_ranks_send_tensors, returning
 
 _SUMMARY = (
     "torch.cuda calls and the RNG tracker sent to the CPU; gloo for NCCL; torch.compile off; "
@@ -37,6 +37,7 @@ def summary(settings: dict[str, Any]) -> str:
 def install() -> None:
     for name in ("peft", "transformers.modeling_utils"):  # they would take a stub for a library
         importlib.import_module(name)
+    torch.jit.script = lambda function: function  # torch has dropped it, and Bridge 0.6.2 needs it
     _send_cuda_to_cpu()
     _use_gloo()
     engine.install()
@@ -51,6 +52,7 @@ def install() -> None:
     with contextlib.suppress(ImportError, AttributeError):  # older releases are laid out otherwise
         recurrent.install_delta_net()
     importlib.import_module("megatron.bridge")
+    let_ranks_send_tensors()
 
 
 class _CudaIsCpu(torch.overrides.TorchFunctionMode):
