@@ -2,6 +2,7 @@
 only pass them on. So it is asked about a file without them, and they are put back afterwards."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -12,7 +13,11 @@ class Merges:
         """`file` is a tokenizer.json, of any kind of model."""
         document = json.loads(file)
         merges = document["model"].get("merges") or []
-        self._pairs = _as_pairs(merges)
+        # With the vocabulary's own strings, all that the merges were parsed into can be freed.
+        own = {token: token for token in document["model"]["vocab"]} if merges else {}
+        self._pairs = [
+            (own.get(left, left), own.get(right, right)) for left, right in _as_pairs(merges)
+        ]
         self._built: list[tuple[dict[str, Any], models.BPE]] = []
         del merges[1:]  # the first one stays, to show whether a class has kept them
         self.short_file = json.dumps(document).encode() if merges else file
@@ -20,7 +25,7 @@ class Merges:
     def put_back(self, short_file: bytes) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_buffer(short_file)
         model = json.loads(short_file)["model"] if self._pairs else {}
-        if self._pairs and _as_pairs(model.pop("merges", [])) == self._pairs[:1]:
+        if self._pairs and [*_as_pairs(model.pop("merges", []))] == self._pairs[:1]:
             tokenizer.model = self._whole(model)
         return tokenizer
 
@@ -34,5 +39,5 @@ class Merges:
         return whole
 
 
-def _as_pairs(merges: list[Any]) -> list[Any]:
-    return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+def _as_pairs(merges: list[Any]) -> Iterator[Any]:
+    return (tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges)

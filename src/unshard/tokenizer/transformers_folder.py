@@ -2,7 +2,6 @@
 
 import codecs
 import json
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -77,17 +76,16 @@ def _load(
 ) -> tuple[Tokenizer | None, Tokenizer, auto_tokenizer.Answer]:
     """The tokenizer as `file` has it, if that exists, and as AutoTokenizer builds it."""
     files = _files_to_load(folder, config, file)
-    with auto_tokenizer.started(folder) as ask, ThreadPoolExecutor(1) as beside:
+    with auto_tokenizer.started(folder) as ask:
         if "tokenizer.json" not in files:
             answer = ask(files)
             return None, Tokenizer.from_str(answer["tokenizer"]), answer
         with parsing(folder / file):
             merges = Merges(files["tokenizer.json"])
         files["tokenizer.json"] = merges.short_file
-        asked = beside.submit(ask, files)
-        with parsing(folder / file):
-            saved = merges.put_back(merges.short_file)
-        answer = asked.result()
+        answer = ask(files)
+    with parsing(folder / file):  # only now: beside that process, it could pass the memory limit
+        saved = merges.put_back(merges.short_file)
     return saved, merges.put_back(answer["tokenizer"].encode()), answer
 
 
