@@ -13,7 +13,7 @@ from unshard.evaluation.together import Together
 from unshard.parity.candidate import Candidate
 from unshard.parity.hooks import Enough, replacing_input
 
-BUDGET = 768 << 20  # bytes of activations, on a CPU
+BUDGET = 512 << 20  # bytes of activations, on a CPU
 SHARE_OF_A_GPU = 0.6
 SCAN_CHUNK = 64  # recurrent layers pad each record to a multiple of this
 
