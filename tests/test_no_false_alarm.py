@@ -12,6 +12,7 @@ import unshard
 from tests.support import random_models, sources, t5x_writer
 from tests.support.cases import ONE_PER_FAMILY, case, load_model
 from tests.support.faults import Export
+from unshard.parity.rounding import Rounding
 
 
 def passes(name, folder):
@@ -97,6 +98,17 @@ def test_ties_and_near_ties_in_routing(gap, tmp_path):
 
     source = sources.random_gpt(tmp_path / "source", crowd, num_moe_experts=8, layers=4)
     assert unshard.convert(source, tmp_path / "out").verdict.passed
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("scale", [1, 0.125, 2**-20, 4, 128**-0.5, 3])
+def test_a_fold_counts_as_exact_only_if_it_is(dtype, scale):
+    torch.manual_seed(0)
+    values = random_models.weights(64, 64, dtype=getattr(torch, dtype))
+    folded = values.float() * scale
+    is_exact = torch.equal(folded.to(values.dtype).float(), folded)
+    claimed = Rounding(dtype, scale=scale).is_exact_for(dtype)
+    assert claimed == is_exact if dtype == "bfloat16" else claimed <= is_exact
 
 
 def test_a_deep_model_that_blows_up_rounding(tmp_path):

@@ -31,7 +31,7 @@ def by_role(plan: Plan, folder: Mapping[str, Tensor]) -> dict[Role, Rounding]:
             rounding = Rounding(stored.dtype)
             if is_named and _has_fold(stored.slice(0, rows.start, rows.stop), band):
                 rounding = replace(rounding, shift=band.shift, scale=band.scale)
-            if rounding != Rounding(band.tensor.dtype):
+            if not rounding.is_exact_for(band.tensor.dtype):
                 found |= dict.fromkeys(band.roles, rounding)
     return found
 
