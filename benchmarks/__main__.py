@@ -90,6 +90,7 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
         take("inspect", ["unshard", "inspect", source], reads_weights=False)
         if case.parity:
             take("convert", convert, "out")
+        releases.reverse()  # whichever follows the floor's writes is slowed by them
     if case.every_interface:
         take("help", ["unshard", "--help"], reads_weights=False)
         take("floor, cold", floor, "out", cold=True)
