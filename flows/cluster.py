@@ -15,6 +15,7 @@ from unshard.errors import UsageError
 from unshard.flows import handover
 from unshard.parity.verdict import Verdict
 from unshard.pipeline import proof, slow_imports
+from unshard.pipeline.files import sync
 from unshard.pipeline.params import Params
 from unshard.pipeline.planning import Planned
 from unshard.pipeline.workspace import Workspace
@@ -82,6 +83,7 @@ def write_shard(file: str, folder: str) -> int:
     shard, checksums = handover.take(file), dict[str, int]()
     _download((storage.blob for storage in storages_of([shard])), file, shard.size)
     writer.write_shards([shard], Path(folder), checksums.__setitem__, lambda _: None)
+    sync(Path(folder, shard.file))  # only this machine can write out its cache
     return checksums[shard.file]
 
 

@@ -1,5 +1,8 @@
 """However a run ends, OUT is absent, the old one or whole, and the next run tidies up."""
 
+import errno
+import itertools
+import os
 import random
 import shutil
 import signal
@@ -63,8 +66,10 @@ def test_finished_shards_are_kept_unless_the_source_changed(changed, tmp_path, m
     source = sources.random_gpt(tmp_path / "source", layers=8, layout="zarr")
     options, finish = {"max_shard_size": "20KB"}, Workspace.mark_finished
 
+    calls = itertools.count()
+
     def finish_three(self, *arguments):
-        if len(list(tmp_path.glob(".out.partial/finished/*"))) >= 3:
+        if next(calls) >= 3:
             raise OSError("the file server went away")
         finish(self, *arguments)
 
@@ -83,6 +88,24 @@ def test_finished_shards_are_kept_unless_the_source_changed(changed, tmp_path, m
     assert {(tmp_path / "out" / name).stat().st_mtime_ns != at for name, at in times.items()} == {
         changed
     }
+
+
+@pytest.mark.parametrize("no_parity", [False, True])
+def test_a_shard_that_the_disk_failed_to_take_is_neither_published_nor_kept(
+    no_parity, tmp_path, monkeypatch
+):
+    """Its pages in the cache still look right, and a second sync would succeed."""
+    failures, fsync = [OSError(errno.EIO, "Input/output error")], os.fsync
+
+    def fail_once(descriptor):
+        if failures:
+            raise failures.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(OSError, match="Input/output error"):
+        unshard.convert(EXAMPLE.source, tmp_path / "out", no_parity=no_parity)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_old_out_comes_back_after_a_crash_between_the_two_renames(tmp_path):

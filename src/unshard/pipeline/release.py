@@ -78,6 +78,7 @@ def evaluate(proven: Proven, text: Text, known: Evaluation | None = None) -> Pro
 
 def publish(proven: Proven, register: Callable[[Proven], Version] | None = None) -> Result:
     out = proven.out
+    out.workspace.require_synced()
     proven.planned.source.inputs.require_unchanged()
     destination, old = proven.reused or out.examine(proven.weights)
     if not proven.reused:

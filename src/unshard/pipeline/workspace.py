@@ -4,6 +4,7 @@ import errno
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ lazy from filelock import FileLock, Timeout
 from unshard.containers.place import open_place
 from unshard.errors import Refusal, UnshardError
 from unshard.pipeline import progress, record
-from unshard.pipeline.files import remove
+from unshard.pipeline.files import remove, sync
 from unshard.weights.plan import Shard
 
 SPARE_BYTES = 1 << 20
@@ -27,6 +28,8 @@ class Workspace:
         self.shared = root / "shared"  # what a cluster's workers are handed
         self._marks = root / "finished"
         self._lock = FileLock(root / "lock", thread_local=False)
+        self._syncer = ThreadPoolExecutor()
+        self._syncs: dict[str, Future[None]] = {}
 
     def acquire(self) -> None:
         if not self._try_lock():
@@ -45,6 +48,7 @@ class Workspace:
     def release(self, keep_finished_shards: bool) -> None:
         if not self._lock.is_locked:
             return
+        self._syncer.shutdown()
         shutil.rmtree(self.shared, ignore_errors=True)
         keep = self.replaced.exists() or (keep_finished_shards and any(self._marks.glob("*")))
         if not keep:
@@ -58,6 +62,7 @@ class Workspace:
 
     def resume(self, shards: list[Shard]) -> dict[str, int]:
         """Clears what earlier runs left, but for shards that they made of the same bytes."""
+        wait(self._syncs.values())
         kept: dict[str, int] = {}
         for shard in shards:
             with suppress(FileNotFoundError, Refusal):
@@ -73,7 +78,18 @@ class Workspace:
         return kept
 
     def mark_finished(self, file: str, recipe: str, checksum: int) -> None:
-        (self._marks / file).write_text(f"{recipe} {checksum}")
+        """Once the shard is on the disk. The gate need not wait for that."""
+
+        def sync_and_mark() -> None:
+            sync(self.model / file)
+            (self._marks / file).write_text(f"{recipe} {checksum}")
+
+        self._syncs[file] = self._syncer.submit(sync_and_mark)
+
+    def require_synced(self) -> None:
+        """A disk reports a failed write only once, so a later sync would not tell."""
+        for pending in self._syncs.values():
+            pending.result()
 
     def require_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.root).free

@@ -18,7 +18,7 @@ from unshard.weights.write_back import STRETCH_BYTES, WriteBack
 
 
 class ShardFile:
-    """Open only from its first write to its last, after which it is synced and reported."""
+    """Open only from its first write to its last, after which it is reported."""
 
     def __init__(
         self, shard: Shard, folder: Path, finished: Callable[[str, int], None], keep_cached: bool
@@ -92,6 +92,5 @@ class ShardFile:
             file_is_whole = self.written == self._shard.size
         if file_is_whole:
             checksum = self._ledger.total(open_place(self._path).blob())
-            os.fsync(self._open())
             self.close()
             self._finished(self._shard.file, checksum)

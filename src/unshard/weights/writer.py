@@ -34,7 +34,7 @@ def write_shards(
     keep_cached: bool = False,
     keep_unpacked: bool = False,
 ) -> None:
-    """Calls `finished` with the name and CRC-32 of each file, once it is whole and synced.
+    """Calls `finished` with the name and CRC-32 of each file, once it is whole. It is not synced.
 
     For a step that reads them next, the output can stay cached and the source unpacked.
     """
