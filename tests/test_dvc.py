@@ -153,6 +153,16 @@ def test_a_later_stage_reads_the_published_weights(stage, published, cli):
     assert files_of(Path("reports/m")) == report
 
 
+def test_a_stronger_proof_takes_the_published_weights(built_by_its_stage, cli, monkeypatch):
+    edit_text(Path("params.yaml"), '"source"', '"no_parity": true, "source"')
+    cli("step", "register", "--model=m")
+    edit_text(Path("params.yaml"), '"no_parity": true, ', "")
+    monkeypatch.delattr("unshard.weights.writer.write_shards")
+    cli("step", "parity", "--model=m")
+    assert "passed" in cli("step", "register", "--model=m")
+    assert unshard.verify(EXAMPLE.source, "models/m").passed
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
 def test_a_published_folder_that_has_changed_is_not_what_gets_proven(name, published, cli):
     weights = published.read_bytes()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from unshard.containers.documents import read_json
@@ -137,14 +138,15 @@ class Stages:
     def _take_weights(
         self, planned: Planned, shards: list[Shard], workspace: Workspace
     ) -> dict[str, int]:
-        work = Contents.read(open_place(self._work))
-        if not (
-            work.record and work.record.weights_recipe == planned.weights_recipe and work.is_intact
-        ):
+        names = [shard.file for shard in shards]
+        if built := _holding_weights(self._work, planned):
+            for name in names:
+                shutil.move(self._work / name, workspace.model / name)
+        elif built := _holding_weights(self._out, planned):
+            files.copy(names, self._out, workspace.model)
+        else:
             return build.write_shards(planned, shards, workspace)
-        for shard in shards:
-            shutil.move(self._work / shard.file, workspace.model / shard.file)
-        return {shard.file: work.record.files[shard.file] for shard in shards}
+        return {name: built.files[name] for name in names}
 
     def _take_verdict(self, built: Built) -> Proven:
         stored = self._report_on(built.record, "parity.json")
@@ -171,6 +173,13 @@ class Stages:
             ):
                 return stored
         return {}
+
+
+def _holding_weights(folder: Path, planned: Planned) -> Record | None:
+    """The folder's record, if the planned weights lie there whole."""
+    found = Contents.read(open_place(folder))
+    is_planned = found.record and found.record.weights_recipe == planned.weights_recipe
+    return found.record if is_planned and found.is_intact else None
 
 
 def _readable(metrics: dict[str, float]) -> dict[str, float]:
