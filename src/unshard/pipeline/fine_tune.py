@@ -6,11 +6,11 @@ from unshard.containers.place import Place
 from unshard.containers.tensor import Tensor, concatenate
 from unshard.errors import Refusal
 from unshard.families import differences
-from unshard.pipeline import base_folder
 from unshard.sources import locate
 from unshard.sources.checkpoint import Checkpoint, Inventory, TokenizerSource
 from unshard.sources.roles import EMBEDDING, HEAD, Parameter
 from unshard.sources.settings import Supplied
+lazy from unshard.pipeline import base_folder
 
 
 def load_base(adapter: Checkpoint, supplied: Supplied) -> Checkpoint:

@@ -13,9 +13,9 @@ from unshard.sources.checkpoint import Checkpoint
 from unshard.sources.megatron import megatron_lm, nemo1, nemo2, stores
 from unshard.sources.save_names import LAUNCH, RANK_FOLDER, STEP_FILES, folder_of, whole_of
 from unshard.sources.settings import Supplied
-from unshard.sources.t5x import checkpoint as t5x
 from unshard.sources.trainers import runs, slime, swift
 from unshard.sources.unfinished import is_unfinished, is_unfinished_by_a_framework
+lazy from unshard.sources.t5x import checkpoint as t5x
 
 _PARTS_OF_A_FOLDER = (*STEP_FILES, ".gin", "_METADATA")
 
