@@ -63,10 +63,14 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
     costs: dict[str, list[Cost]] = {}
     releases = [None, earlier] if earlier and case.has_baseline else [None]
 
+    def home_of(release: Path | None) -> Path:
+        (home := folder / ("earlier" if release else "now")).mkdir(exist_ok=True)
+        return home
+
     def take(name: str, command: list, result: str = "", cold=False, reads_weights=True) -> None:
         """Each release has a working folder, where `result` is cleared first."""
         for release in [None] if command[0] == PYTHON else releases:
-            (home := folder / ("earlier" if release else "now")).mkdir(exist_ok=True)
+            home = home_of(release)
             if result:
                 shutil.rmtree(home / result, ignore_errors=True)
             set_cache(source, warm=case.fits_in_memory and not cold)
@@ -75,12 +79,27 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
             costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
         is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
         if result and is_new and case.has_baseline:
-            made = next((folder / "now" / result).glob("**/config.json")).parent
+            made = next((home_of(None) / result).glob("**/config.json")).parent
             measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
 
     dtype = ["--dtype", case.dtype] if case.dtype else []
     floor = [PYTHON, "-m", "benchmarks.floor", source, "out"]
     convert = ["unshard", "convert", source, "out", *dtype]
+
+    def take_other_interfaces() -> None:
+        take("help", ["unshard", "--help"], reads_weights=False)
+        take("floor, cold", floor, "out", cold=True)
+        take("no parity, cold", [*convert, "--no-parity"], "out", cold=True)
+        take("verify", ["unshard", "verify", source, "out"])
+        take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], "out")
+        for release in releases:  # creates the databases
+            measure([PYTHON, "-c", BARE_START], home_of(release))
+        take("bare start", [PYTHON, "-c", BARE_START], reads_weights=False)
+        take("run", ["unshard", "run", source], "models")
+        take("init", ["unshard", "init", source, "--name", "staged"])
+        take("dvc repro", ["dvc", "repro"], "models")
+        take("dvc repro, again", ["dvc", "repro"])
+
     for _ in range(repeats if case.fits_in_memory else 1):
         if case.lean:
             lean = [PYTHON, "-m", "benchmarks.lean", case.key, source, baseline]
@@ -90,20 +109,11 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
         take("inspect", ["unshard", "inspect", source], reads_weights=False)
         if case.parity:
             take("convert", convert, "out")
+        if case.every_interface:
+            take_other_interfaces()
+        for release in releases:  # with its registry and DVC's cache
+            shutil.rmtree(home_of(release))
         releases.reverse()  # whichever follows the floor's writes is slowed by them
-    if case.every_interface:
-        take("help", ["unshard", "--help"], reads_weights=False)
-        take("floor, cold", floor, "out", cold=True)
-        take("no parity, cold", [*convert, "--no-parity"], "out", cold=True)
-        take("verify", ["unshard", "verify", source, "out"])
-        take("python", [PYTHON, "-c", f"import unshard; unshard.convert('{source}', 'out')"], "out")
-        for release in releases:  # creates the databases
-            measure([PYTHON, "-c", BARE_START], folder / ("earlier" if release else "now"))
-        take("bare start", [PYTHON, "-c", BARE_START], reads_weights=False)
-        take("run", ["unshard", "run", source], "models")
-        take("init", ["unshard", "init", source, "--name", "staged"])
-        take("dvc repro", ["dvc", "repro"], "models")
-        take("dvc repro, again", ["dvc", "repro"])
     return {"key": case.key, "bytes": size, "costs": best_of(costs)}
 
 
