@@ -4,8 +4,8 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 from isal import isal_zlib
+lazy import numpy as np
 
 from unshard.containers.blob import Blob
 from unshard.containers.dtypes import Array

@@ -2,21 +2,21 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+lazy import numpy as np
+lazy from numpy.typing import NDArray
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 SAFETENSORS_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 FLOATS = tuple(SAFETENSORS_NAMES)
-_OTHERS = ("float64", "int64", "int32", "int16", "int8", "uint8", "bool")
-CARRIERS = {name: np.dtype(name) for name in ("float32", "float16", *_OTHERS)}
-CARRIERS["bfloat16"] = np.dtype("uint16")
+# numpy's code for the type that holds each, which ends in its size. Planning needs no numpy.
+CARRIERS = {"float64": "f8", "float32": "f4", "float16": "f2", "bfloat16": "u2", "bool": "b1"}
+CARRIERS |= {"int64": "i8", "int32": "i4", "int16": "i2", "int8": "i1", "uint8": "u1"}
 
 
 def itemsize(dtype: str) -> int:
     """Types that we never read, such as float8, count as one byte."""
-    return CARRIERS[dtype].itemsize if dtype in CARRIERS else 1
+    return int(CARRIERS.get(dtype, "u1")[1:])
 
 
 def to_float32(values: Array, dtype: str) -> NDArray[np.float32]:

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Literal, cast
 
-import numpy as np
 from isal import isal_zlib
-from numpy.typing import NDArray
 lazy import deflate  # faster than a stream
+lazy import numpy as np
 lazy import zstandard
 lazy from isal import igzip
+lazy from numpy.typing import NDArray
 
 from unshard.containers.blob import Blob, Scratch
 from unshard.containers.checksum import Ledger

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
+lazy import numpy as np
+lazy from numpy.typing import DTypeLike
 
 from unshard.containers.dtypes import Array
 from unshard.containers.storage import PackedStorage, Storage
@@ -20,9 +21,9 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def view(
-    data: memoryview, dtype: np.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+    data: memoryview, dtype: DTypeLike, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> Array:
-    size = dtype.itemsize
+    size = np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, data, offset * size, [stride * size for stride in strides])
 
 

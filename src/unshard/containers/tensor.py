@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-import numpy as np
+lazy import numpy as np
 
 from unshard.containers import dtypes, strided
 from unshard.containers.blob import Blob

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
+lazy import numpy as np
 
 from unshard.containers.computed import computed
 from unshard.containers.dtypes import Array
@@ -20,11 +20,11 @@ class Band(NamedTuple):
     rounds_to: str | None = None  # the base's dtype, if an adapter was merged into the tensor
 
 
-@np.errstate(all="ignore")
 def folded(exact: Array, shift: float, scale: float) -> Array:
-    if shift:
-        exact = exact + np.float32(shift)
-    return exact if scale == 1 else exact * np.float32(scale)
+    with np.errstate(all="ignore"):
+        if shift:
+            exact = exact + np.float32(shift)
+        return exact if scale == 1 else exact * np.float32(scale)
 
 
 def in_float32(band: Band) -> Band:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import numpy as np
+lazy import numpy as np
 
 from unshard.containers.tensor import Tensor
 from unshard.errors import Refusal

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-import numpy as np
+lazy import numpy as np
 
 from unshard.containers.computed import computed
 from unshard.containers.dtypes import Array

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-import numpy as np
+lazy import numpy as np
 
 from unshard.containers import dtypes
 from unshard.errors import Refusal
