@@ -77,10 +77,12 @@ def bench(case: Case, source: Path, folder: Path, repeats: int, earlier: Path | 
             run = partial(timed, size=size) if reads_weights else measure
             cost = run(by_release(release, command), home)
             costs.setdefault(name + report.EARLIER * bool(release), []).append(cost)
-        is_new = len(costs[name]) == 1 and not name.startswith(("floor", "lean"))
-        if result and is_new and case.has_baseline:
-            made = next((home_of(None) / result).glob("**/config.json")).parent
-            measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
+            is_new = not release and len(costs[name]) == 1
+            if result and is_new and case.has_baseline and not name.startswith(("floor", "lean")):
+                made = next((home / result).glob("**/config.json")).parent
+                measure([PYTHON, "-m", "benchmarks.compare", case.key, baseline, made], folder)
+            if result and not case.fits_in_memory:  # nor would two results fit on the disk
+                shutil.rmtree(home / result)
 
     dtype = ["--dtype", case.dtype] if case.dtype else []
     floor = [PYTHON, "-m", "benchmarks.floor", source, "out"]
